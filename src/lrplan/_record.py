@@ -1,0 +1,165 @@
+"""Immutable, validated records: what plans, rules and schedules are made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+)
+
+from lrplan._errors import KeyPath, PlanError, nearest, quote
+
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+
+
+def check_size(depth: int, nodes: int) -> None:
+    if depth > MAX_DEPTH:
+        raise PlanError(f"is nested deeper than the limit of {MAX_DEPTH} levels", "Flatten it.")
+    if nodes > MAX_NODES:
+        raise PlanError(
+            f"holds more than the limit of {MAX_NODES:,} values, with aliases expanded",
+            "Select parameters with patterns rather than one by one.",
+        )
+
+
+def plain(data: Any) -> Any:
+    """Config objects and arrays as dicts, lists and numbers, within the size limits."""
+    nodes = 0
+
+    def convert(value: Any, path: KeyPath) -> Any:
+        nonlocal nodes
+        nodes += 1
+        check_size(len(path), nodes)
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            return {str(key): convert(value[key], (*path, str(key))) for key in value}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [convert(item, (*path, index)) for index, item in enumerate(value)]
+        return value
+
+    return convert(data, ())
+
+
+def number(value: Any) -> float:
+    """A number, quoted or not. Python would let `true` pass as 1."""
+    try:
+        if not isinstance(value, bool) and not math.isnan(result := float(value)):
+            return result
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise PlanError(f"{quote(value)} is not a number", "Write it like 0.001 or 1e-3.")
+
+
+def _whole(value: Any) -> int:
+    if type(value) is int:
+        return value
+    if not number(value).is_integer():
+        raise PlanError(f"{quote(value)} is not a whole number", "Write it like 1000 or 1e3.")
+    return int(number(value))
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(number)]
+Whole = Annotated[int, Field(ge=-(10**18), le=10**18), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_whole)]
+PositiveCount = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_whole)]
+ONE_OR_MORE = BeforeValidator(_as_list)
+
+
+class ParsedBy:
+    """Marks a field that one function reads, with the JSON Schema of what it accepts."""
+
+    def __init__(self, parse: Callable[[Any], Any], schema: dict[str, Any]) -> None:
+        self._parts = (PlainValidator(parse), WithJsonSchema(schema))
+
+    __is_annotated_types_grouped_metadata__ = True
+
+    def __iter__(self) -> Any:
+        return iter(self._parts)
+
+
+class Record(BaseModel):
+    """Compares by value, remembers which keys were written, and raises only `PlanError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    # Advice for keys that people expect and that do not exist.
+    _advice: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, /, **keys: Any) -> None:
+        fields = type(self).model_fields
+        written = {k: v for k, v in plain(keys).items() if v is not None or k not in fields}
+        try:
+            super().__init__(**written)
+        except ValidationError as error:
+            raise self._explain(error) from None
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse values that are each valid but do not go together."""
+
+    def _written(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key in self.model_fields_set}
+
+    def _spelled(self) -> Any:
+        return {key: spell(value) for key, value in self._written().items()}
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.__dict__ == other.__dict__
+
+    def __hash__(self) -> int:
+        return hash((type(self), *self.__dict__.values()))
+
+    def __repr__(self) -> str:
+        keys = ", ".join(f"{key}={spell(value)!r}" for key, value in self._written().items())
+        return f"{type(self).__name__}({keys})"
+
+    __str__ = __repr__
+
+    @classmethod
+    def _explain(cls, failure: ValidationError) -> PlanError:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        detail = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        path, value = detail["loc"], detail["input"]
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, PlanError):
+            return PlanError(cause._reason, cause._fix, path + cause._path)
+        if detail["type"] == "extra_forbidden":
+            key = str(path[-1])
+            advice = f"{cls._advice[key]} " if key in cls._advice else nearest(key, cls.model_fields)
+            keys = ", ".join(cls.model_fields)
+            return PlanError("unknown key", f"{advice}The keys here are: {keys}.", path)
+        if detail["type"] == "missing":
+            return PlanError("is missing or empty", f"Give `{path[-1]}` a value.", path)
+        wanted = {
+            "model_type": "It should be keys and values, like {key: value}",
+            "tuple_type": "It should be a list",
+            "too_short": "It should have at least one item",
+        }.get(detail["type"], detail["msg"].replace("Input", "It"))
+        return PlanError(f"{quote(value)} is not allowed", f"{wanted}.", path)
+
+
+def spell(value: Any) -> Any:
+    """A value as a plan file writes it."""
+    if hasattr(value, "_spelled"):
+        return value._spelled()
+    if isinstance(value, tuple | list):
+        return [spell(item) for item in value]
+    # JSON has no infinity, and a quoted number reads back as the number.
+    return "inf" if value == math.inf else value

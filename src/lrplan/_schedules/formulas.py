@@ -1,0 +1,238 @@
+"""The built-in phases that are one formula each."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from math import pi
+from typing import Any
+
+from lrplan._errors import PlanError, within
+from lrplan._record import NonNegative, Positive
+from lrplan._schedules.clock import Frame
+from lrplan._schedules.curves import Curve, Stairs
+from lrplan._schedules.lengths import Length, Period
+from lrplan._schedules.maths import Math, Number
+from lrplan._schedules.phase import Formula, Phase, Schedule, missing_level
+
+
+class Warmup(Formula, name="warmup"):
+    """`warmup(length, to=1)`: a straight rise whose first update already moves the weights.
+
+    >>> rate = schedule(warmup(4))
+    >>> [rate(s) for s in range(5)]
+    [0.25, 0.5, 0.75, 1.0, 1.0]
+    """
+
+    to: NonNegative = 1.0
+
+    _positional = ("length", "to")
+    _endless = False
+    _advice = {"start": "A warmup begins at 0, or where the phase before ended; `linear` has a start."}
+
+    def _levels(self, frame: Frame, level: float | None) -> dict[str, float]:
+        if frame.absolute and "to" not in self.model_fields_set:
+            raise missing_level("to")
+        return {"start": level or 0.0}
+
+    def value(self, u: Number, xp: Math) -> Number:
+        done = xp.minimum(u + 1, self.length)
+        start = self.__dict__["start"]
+        return start * ((self.length - done) / self.length) + self.to * (done / self.length)
+
+
+class Decay(Schedule):
+    """A move from `start` to `to`. Subclasses give its shape."""
+
+    to: NonNegative = 0.0
+
+    _positional = ("length", "start", "to")
+    _endless = False
+
+    def remaining(self, done: Number, left: Number, xp: Math) -> Number:
+        """The share of the way still to go. `left` is `1 - done`, but precise near the end."""
+        raise NotImplementedError
+
+    def covered(self, done: Number, left: Number, xp: Math) -> Number:
+        return 1 - self.remaining(done, left, xp)
+
+    def value(self, u: Number, xp: Math) -> Number:
+        done, left = u / self.length, (self.length - u) / self.length
+        start: Any = self.start
+        # Adding to the lower end keeps small values precise, and never negative.
+        if start < self.to:
+            return start + (self.to - start) * self.covered(done, left, xp)
+        return self.to + (start - self.to) * self.remaining(done, left, xp)
+
+
+class Linear(Decay, name="linear"):
+    """`linear(length, start, to=0)`: a straight line.
+
+    >>> rate = schedule(linear(), total=4)
+    >>> [rate(s) for s in range(6)]
+    [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
+
+    def remaining(self, done: Number, left: Number, xp: Math) -> Number:
+        return left
+
+    def covered(self, done: Number, left: Number, xp: Math) -> Number:
+        return done
+
+
+class Cosine(Decay, name="cosine"):
+    """`cosine(length, start, to=0)`: half a cosine wave.
+
+    >>> rate = schedule(cosine(100, to=0.1))
+    >>> [round(rate(s), 3) for s in (0, 50, 100, 500)]
+    [1.0, 0.55, 0.1, 0.1]
+    """
+
+    def remaining(self, done: Number, left: Number, xp: Math) -> Number:
+        return half_wave(left, xp)
+
+    def covered(self, done: Number, left: Number, xp: Math) -> Number:
+        return half_wave(done, xp)
+
+
+def half_wave(left: Number, xp: Math) -> Number:
+    """`(1 + cos(pi x)) / 2` at `x = 1 - left`, in a form that stays precise near 0."""
+    return xp.sin(pi / 2 * left) ** 2
+
+
+class Polynomial(Decay, name="polynomial"):
+    """`polynomial(length, start, to=0, power=1)`: `(1 - x)^power` of the way remains.
+
+    >>> schedule(polynomial(10, power=2))(5)
+    0.25
+    """
+
+    power: Positive = 1.0
+
+    _positional = ("length", "start", "to", "power")
+
+    def remaining(self, done: Number, left: Number, xp: Math) -> Number:
+        return left**self.power
+
+
+class Cooldown(Decay, name="cooldown"):
+    """`cooldown(length, start, to=0, power=0.5)`: `1 - x^power` of the way remains.
+
+    >>> schedule(cooldown(100))(25)
+    0.5
+    """
+
+    power: Positive = 0.5
+
+    _positional = ("length", "start", "to", "power")
+
+    def remaining(self, done: Number, left: Number, xp: Math) -> Number:
+        near_the_end = 0.0 - xp.expm1(self.power * xp.log1p(-xp.minimum(left, 0.5)))
+        return xp.where(left < 0.5, near_the_end, 1 - done**self.power)
+
+
+class Hold(Schedule, name="hold"):
+    """`hold(length, start)`: no change.
+
+    >>> schedule([linear(2, to=0.5), hold()])(1000)
+    0.5
+    """
+
+    _positional = ("length", "start")
+
+    def value(self, u: Number, xp: Math) -> Number:
+        return self.start
+
+
+class Stepped(Schedule):
+    """A formula of the number of periods that have passed."""
+
+    factor: NonNegative
+    every: Period = 1
+    staircase: bool = False
+
+    def periods(self, u: Number) -> Number:
+        return u // self.every if self.staircase else u / self.every
+
+    def _stair_width(self) -> int | None:
+        return self.every if self.staircase else None
+
+
+class Exponential(Stepped, name="exponential"):
+    """`exponential(length, start, factor, every=1, staircase=False)`: `start factor^(u/every)`.
+
+    >>> rate = schedule(exponential(factor=0.5, every=10, staircase=True))
+    >>> [rate(s) for s in (9, 10, 25)]
+    [1.0, 0.5, 0.25]
+    """
+
+    _positional = ("length", "start", "factor", "every", "staircase")
+
+    def value(self, u: Number, xp: Math) -> Number:
+        return self.start * xp.geometric(self.factor, self.periods(u))
+
+
+class InverseTime(Stepped, name="inverse_time"):
+    """`inverse_time(length, start, factor, every=1, power=1, staircase=False)`.
+
+    Its value is `start (1 + factor u/every)^-power`.
+
+    >>> schedule(inverse_time(factor=1, every=10))(30)
+    0.25
+    """
+
+    power: NonNegative = 1.0
+
+    _positional = ("length", "start", "factor", "every", "power", "staircase")
+
+    def value(self, u: Number, xp: Math) -> Number:
+        return self.start * (1 + self.factor * xp.float(self.periods(u))) ** -self.power
+
+
+class Rsqrt(Schedule, name="rsqrt"):
+    """`rsqrt(length, start, timescale)`: `start / sqrt(1 + u/timescale)`.
+
+    >>> schedule(rsqrt(timescale=100))(300)
+    0.5
+    """
+
+    timescale: Period
+
+    _positional = ("length", "start", "timescale")
+
+    def value(self, u: Number, xp: Math) -> Number:
+        return self.start / xp.sqrt(1 + u / self.timescale)
+
+
+class Piecewise(Phase, name="piecewise"):
+    """`piecewise(length, boundaries, values)`: `values[i]` once i boundaries are reached.
+
+    Boundaries count from the beginning of the list of phases.
+
+    >>> rate = schedule([warmup(5), piecewise(boundaries=[30], values=[1, 0.1])])
+    >>> [rate(s) for s in (29, 30)]
+    [1.0, 0.1]
+    """
+
+    boundaries: tuple[Length, ...]
+    values: tuple[NonNegative, ...]
+
+    _positional = ("length", "boundaries", "values")
+
+    def _check(self) -> None:
+        check_one_more_value(self.boundaries, self.values)
+
+    def _fit(self, frame: Frame, begin: int, end: int | None, level: float | None) -> Curve:
+        with within("boundaries"):
+            steps = [frame.after(frame.begin, span) for span in self.boundaries]
+            if steps != sorted(steps) or len(set(self.boundaries)) < len(steps):
+                raise PlanError(f"{steps} do not rise", "List each once, earliest first.")
+        return Stairs(tuple(steps), self.values)
+
+
+def check_one_more_value(boundaries: Sized, values: Sized) -> None:
+    if len(values) != len(boundaries) + 1:
+        raise PlanError(
+            f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, not {len(values)}",
+            "Give the value before the first boundary, and one after each.",
+            ("values",),
+        )
