@@ -1,0 +1,1 @@
+"""Parameters: their names, patterns, kinds and depth."""

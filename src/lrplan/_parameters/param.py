@@ -1,0 +1,164 @@
+"""What a run knows of a parameter."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from lrplan._errors import PlanError, nearest, quote
+
+Kind = Literal["norm", "bias", "embedding", "matrix", "vector"]
+KINDS: tuple[str, ...] = get_args(Kind)
+
+
+@dataclass(frozen=True, init=False)
+class Param:
+    """A parameter, without its numbers. A kind left out is taken from name and shape.
+
+    `aliases` are the other names of a tied parameter; `frozen` means frozen by the user.
+
+    >>> Param("blocks.0.norm1.bias", (8,)).kind
+    'norm'
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    kind: str
+    aliases: tuple[str, ...]
+    frozen: bool
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        kind: str | None = None,
+        aliases: Sequence[str] = (),
+        frozen: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise PlanError(f"{quote(name)} is no name for a parameter", "Name it with a string.")
+        try:
+            sizes = tuple(map(operator.index, shape))
+        except TypeError:
+            sizes = (-1,)
+        if sizes and min(sizes) < 0:
+            raise PlanError(f"{quote(name)} has no valid shape", "Give sizes, like (768, 3072).")
+        if kind is not None and kind not in KINDS:
+            fix = f"{nearest(str(kind), KINDS)}The kinds are: {', '.join(KINDS)}."
+            raise PlanError(f"{quote(kind)}, given for {quote(name)}, is no kind", fix)
+        self.__dict__.update(
+            name=name,
+            shape=sizes,
+            kind=kind or guess_kind(name, sizes),
+            aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
+            frozen=bool(frozen),
+        )
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+
+def size_of(params: Iterable[Param]) -> int:
+    return sum(math.prod(param.shape) for param in params)
+
+
+@functools.lru_cache(maxsize=4096)
+def words(segment: str) -> tuple[str, ...]:
+    """The lower-case words of `pos_embed`, `LayerNorm_0` or `conv1`."""
+    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", segment))
+
+
+_NORM = re.compile(r"(?:^| )(?:\w*norms?|\w*normali[sz]ation|ln|bn|gn|layrnorm)(?: |$)")
+_BIAS = re.compile(r"(?:^| )bias(?:es)?(?: |$)|(?:^| )b$")
+_TABLE = re.compile(r"(?:^| )(?:\w*embed(?:ding)?s?|emb|wte|wpe|tokens?|pos|cls|table)(?: |$)")
+_PROJECTION = re.compile(r"patch|proj|conv|dense|linear|(?:^| )(?:out|fc|head)(?: |$)|unembed")
+_PLAIN_LEAVES = ("weight", "kernel", "w")
+
+
+def guess_kind(name: str, shape: Sequence[int]) -> str:
+    """The kind that a name and a shape suggest, where the type of the layer is not known."""
+    segments = name.split(".")
+    while len(segments) > 2 and segments[-2].isdigit():
+        del segments[-2]  # in `norms.0.weight`, the list's name tells
+    return _guess_kind(segments[-2] if len(segments) > 1 else "", segments[-1], len(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _guess_kind(owner: str, leaf: str, dimensions: int) -> str:
+    owner, leaf = " ".join(words(owner)), " ".join(words(leaf))
+    if dimensions <= 1 and (_NORM.search(owner) or _NORM.search(leaf)):
+        return "norm"
+    if _BIAS.search(leaf) and "table" not in leaf:
+        return "bias"
+    if leaf in _PLAIN_LEAVES:
+        is_table = dimensions == 2 and leaf != "kernel" and _names_a_table(owner)
+    else:
+        is_table = dimensions > 0 and _names_a_table(leaf)
+    if is_table:
+        return "embedding"
+    return "matrix" if dimensions >= 2 else "vector"
+
+
+def _names_a_table(text: str) -> bool:
+    return bool(_TABLE.search(text)) and not _PROJECTION.search(text)
+
+
+def kind_in_layer(layer_types: Iterable[str], name: str, shape: Sequence[int]) -> str:
+    """The kind of a parameter that a layer holds, given the names of its class and base classes."""
+    leaf = name.rpartition(".")[2]
+    for layer_type in layer_types:
+        if re.search(r"Norm(?:alization)?(?:\d[dD]|Gated|Base|Act\w*)?$", layer_type):
+            return "norm"
+        if re.fullmatch(r"Embed(?:ding(?:Bag)?)?", layer_type) and "bias" not in leaf:
+            return "embedding"
+        if re.fullmatch(r"Linear|Dense|Conv(?:Transpose)?\d[dD]?", layer_type):
+            return guess_kind(leaf, shape)
+    return guess_kind(name, shape)
+
+
+@dataclass(frozen=True)
+class Model:
+    """The parameters of one run, and what the binding knows about them."""
+
+    params: tuple[Param, ...]
+    ordered: bool = True  # whether their order is the model's own, and so says something
+    # For an optimizer that the user built: its class, each parameter's decay for a plan that gives
+    # none, and a number that keeps parameters with different options in different groups.
+    algorithm: str | None = None
+    decays: Mapping[str, float] = field(default_factory=dict)
+    variants: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.params:
+            raise PlanError("the model has no parameters", "Build it before binding the plan.")
+        if len(self.by_name) < sum(1 + len(param.aliases) for param in self.params):
+            seen: set[str] = set()
+            for name in (name for param in self.params for name in param._names):
+                if name in seen:
+                    raise PlanError(f"two parameters are named {quote(name)}", "Rename one.")
+                seen.add(name)
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Param]:
+        """Every name, aliases too."""
+        return {name: param for param in self.params for name in param._names}
+
+    @classmethod
+    def of(cls, params: Any) -> Model:
+        if isinstance(params, Model):
+            return params
+        if isinstance(params, Mapping):
+            return cls(tuple(Param(k, getattr(v, "shape", v)) for k, v in params.items()))
+        listed = tuple(params) if isinstance(params, Iterable) else (params,)
+        if not all(isinstance(param, Param) for param in listed):
+            raise PlanError(
+                "the parameters have no names",
+                "Give a mapping of names to shapes, or a list of lrplan.Param.",
+            )
+        return cls(listed)
