@@ -1,0 +1,210 @@
+"""The schedules of PaddlePaddle's fluid API."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from lrplan._errors import PlanError, within
+from lrplan._record import Count, NonNegative, Positive, PositiveCount, Real, Whole
+from lrplan._schedules.clock import Clock, Frame, Units
+from lrplan._schedules.curves import Constant, Curve, Shifted, Stairs
+from lrplan._schedules.formulas import check_one_more_value, half_wave
+from lrplan._schedules.layout import fit
+from lrplan._schedules.maths import Math, Number
+from lrplan._schedules.phase import Amount, Phase, Phases
+from lrplan.compat._recipe import Ray, Recipe, exponential, inverse_time, line, polynomial, then
+
+__all__ = [
+    "cosine_decay",
+    "exponential_decay",
+    "inverse_time_decay",
+    "linear_lr_warmup",
+    "natural_exp_decay",
+    "noam_decay",
+    "piecewise_decay",
+    "polynomial_decay",
+]
+
+
+class _FromRate(Recipe):
+    learning_rate: NonNegative
+
+    def _absolute_rate(self) -> float:
+        return self.learning_rate
+
+
+class _NoamDecay(_FromRate, name="paddle.noam_decay"):
+    """The original Transformer's schedule. Its counter is 1 at the first update.
+
+    >>> rate = schedule(noam_decay(d_model=64, warmup_steps=4))
+    >>> rate(0), rate(3), rate(15)
+    (0.015625, 0.0625, 0.03125)
+    """
+
+    d_model: Positive
+    warmup_steps: Positive
+    learning_rate: NonNegative = 1.0
+
+    _positional = ("d_model", "warmup_steps", "learning_rate")
+
+    def _first_count(self) -> int:
+        return 1
+
+    def _curve(self) -> Curve:
+        scale = self.learning_rate * self.d_model**-0.5
+        rise = Ray(0.0, scale * self.warmup_steps**-1.5)
+        return then(rise, math.ceil(self.warmup_steps), Shifted(inverse_time(scale, 1, 0.5), 1))
+
+
+class _Stepped(_FromRate):
+    decay_steps: PositiveCount
+    decay_rate: Real
+    staircase: bool = False
+
+    _positional = ("learning_rate", "decay_steps", "decay_rate", "staircase")
+
+
+class _ExponentialDecay(_Stepped, name="paddle.exponential_decay"):
+    """`learning_rate * decay_rate^(t/decay_steps)`."""
+
+    decay_rate: NonNegative
+
+    def _curve(self) -> Curve:
+        return exponential(self.learning_rate, self.decay_rate, self.decay_steps, self.staircase)
+
+
+class _NaturalExpDecay(_Stepped, name="paddle.natural_exp_decay"):
+    """`learning_rate * exp(-decay_rate * t/decay_steps)`."""
+
+    decay_rate: Annotated[Real, Field(ge=-700)]
+
+    def _curve(self) -> Curve:
+        every = self.decay_steps if self.staircase else 1
+        factor = math.exp(-self.decay_rate * every / self.decay_steps)
+        return exponential(self.learning_rate, factor, every, self.staircase)
+
+
+class _InverseTimeDecay(_Stepped, name="paddle.inverse_time_decay"):
+    """`learning_rate / (1 + decay_rate * t/decay_steps)`."""
+
+    def _curve(self) -> Curve:
+        return inverse_time(self.learning_rate, self.decay_rate, 1, self.decay_steps, self.staircase)
+
+
+class _PolynomialDecay(_FromRate, name="paddle.polynomial_decay"):
+    """A polynomial to `end_learning_rate`. With `cycle`, it restarts part of the way up."""
+
+    decay_steps: PositiveCount
+    end_learning_rate: NonNegative = 0.0001
+    power: NonNegative = 1.0
+    cycle: bool = False
+
+    _positional = ("learning_rate", "decay_steps", "end_learning_rate", "power", "cycle")
+
+    def _curve(self) -> Curve:
+        shape = _RecedingPolynomial if self.cycle else polynomial
+        return shape(self.learning_rate, self.end_learning_rate, self.decay_steps, self.power)
+
+
+@dataclass(frozen=True)
+class _RecedingPolynomial(Curve):
+    """A polynomial from step 0 whose end moves to the next multiple of `period`."""
+
+    start: float
+    to: float
+    period: int
+    power: float
+
+    def at(self, step: Number, xp: Math) -> Number:
+        ahead = xp.float(xp.where(step == 0, self.period, -step % self.period))
+        remaining = (ahead / (xp.float(step) + ahead)) ** self.power
+        return self.start * remaining + self.to * (1 - remaining)
+
+    def corners(self) -> Iterable[int]:
+        return itertools.count(self.period + 1, self.period)
+
+
+class _PiecewiseDecay(Recipe, name="paddle.piecewise_decay"):
+    """The value at the first boundary that lies ahead, or else the last value."""
+
+    boundaries: tuple[Real, ...]
+    values: tuple[Real, ...]
+
+    _positional = ("boundaries", "values")
+
+    def _absolute_rate(self) -> float:
+        return max(self.values)
+
+    def _curve(self) -> Curve:
+        check_one_more_value(self.boundaries, self.values)
+        return Stairs(tuple(itertools.accumulate(map(math.ceil, self.boundaries), max)), self.values)
+
+
+class _CosineDecay(_FromRate, name="paddle.cosine_decay"):
+    """A cosine that is flat within each epoch, and climbs again after `epochs`."""
+
+    step_each_epoch: PositiveCount
+    epochs: PositiveCount
+
+    _positional = ("learning_rate", "step_each_epoch", "epochs")
+
+    def _curve(self) -> Curve:
+        return _EpochWave(self.learning_rate, self.step_each_epoch, self.epochs)
+
+
+@dataclass(frozen=True)
+class _EpochWave(Curve):
+    peak: float
+    epoch: int
+    epochs: int
+
+    def at(self, step: Number, xp: Math) -> Number:
+        from_the_trough = abs(self.epochs - step // self.epoch % (2 * self.epochs))
+        return self.peak * half_wave(from_the_trough / self.epochs, xp)
+
+    def corners(self) -> Iterable[int]:
+        return itertools.count(self.epoch, self.epoch)
+
+
+class _LinearLrWarmup(Recipe, name="paddle.linear_lr_warmup"):
+    """A line for `warmup_steps`, then `learning_rate`: a number, or a schedule, not delayed."""
+
+    learning_rate: Amount
+    warmup_steps: Whole
+    start_lr: Real
+    end_lr: Real
+
+    _positional = ("learning_rate", "warmup_steps", "start_lr", "end_lr")
+
+    def _absolute_rate(self) -> float:
+        return self.end_lr
+
+    def _first_count(self) -> int:
+        # All of a program's schedules share one counter, which the innermost one starts.
+        inner = self.learning_rate[0] if isinstance(self.learning_rate, Phases) else None
+        return inner._first_count() if isinstance(inner, _NoamDecay | _LinearLrWarmup) else 0
+
+    def _curve(self) -> Curve:
+        if isinstance(self.learning_rate, Phases):
+            with within("learning_rate"):
+                fitted = fit(self.learning_rate, Frame(Clock(((0, Units()),)), absolute=True))
+            rest: Curve = Shifted(fitted, self._first_count())
+        else:
+            rest = Constant(self.learning_rate)
+        return then(line(self.start_lr, self.end_lr, self.warmup_steps), self.warmup_steps, rest)
+
+
+noam_decay: Callable[..., Phase] = _NoamDecay
+exponential_decay: Callable[..., Phase] = _ExponentialDecay
+natural_exp_decay: Callable[..., Phase] = _NaturalExpDecay
+inverse_time_decay: Callable[..., Phase] = _InverseTimeDecay
+polynomial_decay: Callable[..., Phase] = _PolynomialDecay
+piecewise_decay: Callable[..., Phase] = _PiecewiseDecay
+cosine_decay: Callable[..., Phase] = _CosineDecay
+linear_lr_warmup: Callable[..., Phase] = _LinearLrWarmup
