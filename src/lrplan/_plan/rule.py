@@ -1,0 +1,112 @@
+"""Rules: which parameters, and what they get."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from lrplan._errors import PlanError, nearest, quote, within
+from lrplan._parameters.param import KINDS
+from lrplan._parameters.patterns import Patterns
+from lrplan._plan.options import TrustSpec
+from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, Record
+from lrplan._schedules.layout import check_shape
+from lrplan._schedules.lengths import Length
+from lrplan._schedules.phase import Amount, PhaseList, Phases
+
+# Each row is settled by the first rule that sets one of its keys.
+ROWS = {
+    "lr": ("lr", "lr_mult"),
+    "weight_decay": ("weight_decay", "wd_mult"),
+    "schedule": ("schedule",),
+    "frozen": ("frozen", "frozen_until"),
+    "trust": ("trust",),
+}
+
+
+def _parse_kind(value: Any) -> str:
+    kind = str(value).strip().lower()
+    if kind not in KINDS:
+        fix = f"{nearest(kind, KINDS)}The kinds are: {', '.join(KINDS)}."
+        raise PlanError(f"{quote(value)} is no kind", fix)
+    return kind
+
+
+def _parse_regex(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise PlanError(f"{quote(value)} is not a regular expression", "Write one, in quotes.")
+    try:
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError) as error:
+        fix = "Mend it, or use `match` for a pattern like *.bias."
+        raise PlanError(f"{quote(value)} is not a regular expression: {error}", fix) from None
+    return value
+
+
+_Kind = Annotated[str, ParsedBy(_parse_kind, {"enum": list(KINDS)})]
+
+
+class Rule(Record):
+    """Selectors, all of which must hold, and the settings of the parameters that they select.
+
+    >>> Rule(match="backbone", lr_mult=0.1)
+    Rule(match='backbone', lr_mult=0.1)
+    """
+
+    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
+    match: Patterns | None = None
+    regex: Annotated[str, ParsedBy(_parse_regex, {"type": "string"})] | None = None
+    kind: Annotated[tuple[_Kind, ...], Field(min_length=1), ONE_OR_MORE] | None = None
+    exclude: Patterns | None = None
+    optional: bool = False
+    lr: NonNegative | None = None
+    lr_mult: NonNegative | None = None
+    weight_decay: Amount | None = None
+    wd_mult: NonNegative | None = None
+    schedule: PhaseList | None = None
+    frozen: bool | None = None
+    frozen_until: Length | None = None
+    trust: TrustSpec | None = None
+
+    _advice = {
+        "decay_mult": "Write `wd_mult`.",
+        "params": "Select parameters by name, with `match`.",
+        "pattern": "Write `match`.",
+        "optimizer": "A plan has one optimizer; give that part of the model a plan of its own.",
+    }
+
+    def __init__(self, /, **keys: Any) -> None:
+        super().__init__(**keys)
+
+    def _check(self) -> None:
+        for keys in ROWS.values():
+            if len(self.model_fields_set.intersection(keys)) > 1:
+                raise PlanError(f"has both {' and '.join(keys)}", "Keep one of them.")
+        if not self._rows() and not self.name:
+            settings = ", ".join(key for keys in ROWS.values() for key in keys)
+            raise PlanError("sets nothing", f"Give it one of: {settings}. Is a dash too many?")
+        for key, absolute in (("schedule", False), ("weight_decay", True)):
+            if isinstance(phases := getattr(self, key), Phases):
+                with within(key):
+                    check_shape(phases, absolute)
+
+    def _rows(self) -> dict[str, tuple[str, Any]]:
+        """For each row that it sets, the key and the value."""
+        return {
+            row: (key, getattr(self, key))
+            for row, keys in ROWS.items()
+            for key in keys
+            if key in self.model_fields_set
+        }
+
+    def _spelled(self) -> dict[str, Any]:
+        spelled = super()._spelled()
+        for key in ("match", "kind", "exclude"):
+            if len(spelled.get(key, ())) == 1:
+                [spelled[key]] = spelled[key]
+        return dict(spelled)
+
+    def __repr__(self) -> str:
+        return f"Rule({', '.join(f'{key}={value!r}' for key, value in self._spelled().items())})"

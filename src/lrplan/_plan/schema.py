@@ -1,0 +1,84 @@
+"""The JSON Schema of plan files, for completion in editors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from lrplan._plan.optimizers import OPTIMIZERS
+from lrplan._plan.options import LayerDecay, Plateau, Trust
+from lrplan._plan.plan import Plan
+from lrplan._record import Record
+from lrplan._schedules.phase import PHASES
+
+_NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"
+
+
+class _Generator(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def float_schema(self, schema: Any) -> Any:
+        # Editors that read YAML 1.1 take 1e-3 for text.
+        return {"anyOf": [super().float_schema(schema), {"type": "string", "pattern": _NUMBER + "$"}]}
+
+    def tuple_schema(self, schema: Any) -> Any:
+        listed = super().tuple_schema(schema)
+        return {"anyOf": [listed, listed["items"]]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _ref(name: str) -> dict[str, str]:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def schema() -> dict[str, Any]:
+    """The schema, with the curves of your own that have been imported."""
+    definitions: dict[str, Any] = {}
+
+    def describe(record: type[Record]) -> dict[str, Any]:
+        described = _resolved(TypeAdapter(record).json_schema(schema_generator=_Generator))
+        definitions.update(described.pop("$defs", {}))
+        described["description"] = (record.__doc__ or "").split("\n\n")[0].strip()
+        if described.get("properties", {}).pop("sub_policies", None):
+            described["patternProperties"] = {r"^sub_policy_\d+_": {}}
+        return described
+
+    def named(records: dict[str, Any], *shorthand: Any) -> list[dict[str, Any]]:
+        options = {n: {"anyOf": [describe(r), {"type": "null"}, *shorthand]} for n, r in records.items()}
+        return [
+            {"enum": list(records)},
+            {"type": "object", "properties": options, "additionalProperties": False, "maxProperties": 1},
+        ]
+
+    plan = describe(Plan)
+    for record in (Trust, LayerDecay, Plateau):
+        definitions[record.__name__] = describe(record)
+    length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
+    phases = {"type": "array", "items": _ref("phase"), "minItems": 1}
+    number = {"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _NUMBER + "$"}]}
+    shared = {
+        "length": {"anyOf": [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": length}]},
+        "phase": {"anyOf": named(PHASES, _ref("length"))},
+        "schedule": {"anyOf": [_ref("phase"), phases]},
+        "amount": {"anyOf": [number, _ref("schedule")]},
+        "optimizer": {"anyOf": named(OPTIMIZERS)},
+    }
+    definitions["Rule"]["description"] = "Selectors, all of which must hold, and settings."
+    definitions.pop("_Piece", None)
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **plan, "$defs": definitions | shared}
+
+
+def _resolved(part: Any) -> Any:
+    """Fields name the shared definitions under "$use", as pydantic allows no "$ref" of ours."""
+    if isinstance(part, list):
+        return [_resolved(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if "$use" in part:
+        return _ref(part["$use"])
+    return {key: _resolved(value) for key, value in part.items()}
