@@ -1,0 +1,1 @@
+"""A plan resolved against parameters: groups, history, resuming, and the table."""
