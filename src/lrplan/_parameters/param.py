@@ -14,6 +14,8 @@ from lrplan._errors import PlanError, nearest, quote
 
 Kind = Literal["norm", "bias", "embedding", "matrix", "vector"]
 KINDS: tuple[str, ...] = get_args(Kind)
+# What compiling, activation checkpointing and FSDP add to names.
+WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 @dataclass(frozen=True, init=False)

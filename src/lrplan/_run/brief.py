@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lrplan._errors import PlanError, within
+from lrplan._parameters.param import Model
 from lrplan._plan.plan import Plan, PlanSource, load
 from lrplan._record import plain
 from lrplan._schedules.clock import Clock, Frame, Units
@@ -54,8 +55,14 @@ class Brief:
         """The plan without its length, and without how it takes over."""
         return {k: v for k, v in self.plan.__dict__.items() if k not in ("total", *_HANDOVER)}
 
-    def asks_the_same(self, other: Brief) -> bool:
+    def asks_the_same(self, other: Brief, model: Model) -> bool:
+        # Over an optimizer that the user built, leaving a key out is not writing its default.
+        if model.algorithm and self._overrides() != other._overrides():
+            return False
         return (self.curves(), self.total, self.units) == (other.curves(), other.total, other.units)
+
+    def _overrides(self) -> set[str]:
+        return self.plan.optimizer.model_fields_set | self.plan.model_fields_set & {"weight_decay"}
 
     def hands_over_alike(self, other: Brief) -> bool:
         return all(getattr(self.plan, key) == getattr(other.plan, key) for key in _HANDOVER)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from lrplan._errors import some
@@ -107,6 +108,21 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     else:
         lines.append(f"rates at the next update stay, the highest at {max(new.next_rates(step)):.6g}")
     return "\n  ".join(line if len(line) <= 300 else f"{line[:297]}..." for line in lines)
+
+
+def adopted(era: Era, step: int, had: Mapping[str, float | None], most: int = 6) -> str:
+    """The same for a run that began without lrplan, whose parameters had the rates `had`."""
+    lines = [f"the plan takes over a run at update {step:,}"]
+    if fresh := [p.name for p in era.model.params if not p.frozen and had.keys().isdisjoint(p._names)]:
+        lines.append(f"new parameters, which start fresh: {some(fresh)}")
+    if dropped := [name for name in had if name not in era.model.by_name]:
+        lines.append(f"dropped parameters: {some(dropped)}")
+    changes, rates = defaultdict(list), _described(era, step)
+    for name, index in era.index_of.items():
+        before = had.get(name)
+        changes[f"{'' if before is None else f'{before:.6g} -> '}{rates[index][0]}"].append(name)
+    listed = [f"  {summary(names)}: {change}" for change, names in changes.items()]
+    return "\n  ".join([*lines, "rates at the next update:", *_first(listed, most, "groups")])
 
 
 def _first(lines: list[str], most: int, what: str) -> list[str]:

@@ -199,6 +199,10 @@ class Era:
             return 0.0
         return group.track.settings.decay * checked_value(self.decay_curve(group.track), step)
 
+    @property
+    def decay_is_scheduled(self) -> bool:
+        return bool(self._decay_curves)
+
     def next_decays(self, step: int) -> list[float]:
         values = {rule: checked_value(curve, step) for rule, curve in self._decay_curves.items()}
         return [
@@ -206,6 +210,10 @@ class Era:
             for group in self.groups
             for settings in [group.track.settings]
         ]
+
+    def next_thaw(self, step: int) -> float:
+        thaws = (group.track.settings.thaw or 0 for group in self.groups)
+        return min((thaw for thaw in thaws if thaw > step), default=math.inf)
 
     def scheduled_options(self, step: int) -> dict[str, float]:
         options = {}

@@ -13,19 +13,12 @@ from lrplan._plan.options import Trust
 from lrplan._plan.plan import Plan
 from lrplan._plan.rule import Rule
 from lrplan._record import spell
+from lrplan._run.trust import TrustRatio
 from lrplan._schedules.clock import Frame
 from lrplan._schedules.phase import Phases
 
 THE_PLAN = -1  # in place of a rule's index
 _IF_MISSING = "If this model may lack it, add `optional: true`."
-
-
-class TrustRatio(NamedTuple):
-    coefficient: float
-    offset: float
-    min: float
-    max: float
-    decay_in_gradient: bool
 
 
 class Settings(NamedTuple):

@@ -85,6 +85,10 @@ class Run:
         run._begin(line)
         return run
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a run alone is free of the optimizer; a copy of the optimizer binds it again.
+        return {**self.__dict__, "_timeline": self._line, "_binding": Binding()}
+
     @property
     def _line(self) -> Timeline:
         self._binding.pull(self._timeline)
@@ -262,7 +266,8 @@ class Run:
         )
         line = self._line
         brief = line.era.brief.updated(plan, total, units)
-        if not (brief.asks_the_same(line.era.brief) and brief.hands_over_alike(line.era.brief)):
+        in_force = line.era.brief
+        if not (brief.asks_the_same(in_force, self._model) and brief.hands_over_alike(in_force)):
             self._adopt(line.changed(brief, self._model, "call", mode_for(line.era, brief)))
             self._in_hand = brief
 
@@ -282,6 +287,12 @@ class Run:
         line.given = self._timeline.given
         return line, news
 
+    def _joined_by(self, model: Model) -> None:
+        """Go on under the same plan with other parameters."""
+        line = self._line
+        self._adopt(line.changed(line.era.brief, model, "parameters", None))
+        self._model = model
+
     def _adopt(self, line: Timeline) -> None:
         self._binding.approve(line.era, line.step)
         self._timeline = line
@@ -292,7 +303,7 @@ class Run:
         line = self._line
         given = Brief.of(load_with(file, defaults), self._total_argument, line.given.units)
         in_force = line.era.brief
-        if given.asks_the_same(line.given):
+        if given.asks_the_same(line.given, self._model):
             brief = given  # as on resume, an edit that changes nothing undoes no live change
         else:
             total = in_force.total if given.total in (None, line.given.total) else given.total

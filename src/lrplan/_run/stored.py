@@ -15,7 +15,8 @@ from lrplan._run.brief import Brief
 from lrplan._run.era import Adjustment, Era
 from lrplan._run.groups import Group, Track
 from lrplan._run.plateau import Patience
-from lrplan._run.resolve import Settings, TrustRatio
+from lrplan._run.resolve import Settings
+from lrplan._run.trust import TrustRatio
 from lrplan._run.timeline import Timeline
 from lrplan._schedules.clock import Clock, Units
 from lrplan._schedules.lengths import parse_total
@@ -193,7 +194,7 @@ class _Timeline(_Stored):
         return Timeline(eras, self.given.restored(), self.step, self.horizon, self.merged, patience)
 
 
-def restore(state: Any) -> Timeline:
+def check_version(state: Any) -> None:
     if not isinstance(state, Mapping) or state.get("format") != "lrplan":
         raise PlanError(
             f"{quote(state)} is not the state of an lrplan run", "Pass what `state_dict()` gave."
@@ -205,6 +206,10 @@ def restore(state: Any) -> Timeline:
             f"to version {VERSION}",
             "Upgrade lrplan.",
         )
+
+
+def restore(state: Any) -> Timeline:
+    check_version(state)
     try:
         return _Timeline.model_validate(dict(state)).restored()
     except ValidationError as error:

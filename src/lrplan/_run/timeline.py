@@ -89,7 +89,7 @@ class Timeline:
     def given_anew(self, brief: Brief, model: Model, cause: str) -> tuple[Timeline, str]:
         """The resume rule: the timeline under the plan in hand, and what to tell the user."""
         old = self.era
-        known = [each for each in (old.brief, self.given) if each.asks_the_same(brief)]
+        known = [each for each in (old.brief, self.given) if each.asks_the_same(brief, model)]
         if not known:
             line = self.changed(brief, model, cause, mode_for(old, brief))
             return line, report(old, line.era)

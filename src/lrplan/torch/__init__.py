@@ -1,0 +1,12 @@
+"""PyTorch optimizers that obey a plan."""
+
+from lrplan._errors import require as _require
+
+_require("torch", extra="torch")
+
+from lrplan.torch._attach import attach  # noqa: E402
+from lrplan.torch._build import optimizer  # noqa: E402
+from lrplan.torch._find import RangeTest, find  # noqa: E402
+from lrplan.torch._governed import run_of  # noqa: E402
+
+__all__ = ["RangeTest", "attach", "find", "optimizer", "run_of"]

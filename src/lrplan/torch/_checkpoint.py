@@ -1,0 +1,264 @@
+"""An optimizer's saved state: moments by name, with the run beside them.
+
+The layout is what survives torch.distributed.checkpoint, which keeps only what lies in the groups
+and in each parameter's state. docs/checkpoint-format.md describes it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrplan._errors import PlanError, quote, some
+from lrplan._run import stored
+from lrplan._run.run import announce
+from lrplan._run.takeover import algorithm_of, first_era
+from lrplan._run.timeline import Timeline
+from lrplan.torch import _stock
+from lrplan.torch._algorithms import STATE_KEYS
+from lrplan.torch._driver import COUNT_KEY, DUMMY, Driver, is_real
+from lrplan.torch._groups import RUN_KEY
+from lrplan.torch._layout import conform_state
+from lrplan.torch._names import without_wrappers
+from lrplan.torch._ranks import may_be_distributed
+
+NAMES_KEY = "lrplan_names"
+_SET_BY_THE_RUN = {"params", "lr", "weight_decay", "name", RUN_KEY}
+_OPTIONS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas", "fused", "foreach"}
+_LOAD_OPTIONS = (
+    "For a distributed checkpoint, save and load with flatten_optimizer_state_dict=True, into an "
+    "optimizer that has no gradients and no state yet."
+)
+
+
+def save(driver: Driver) -> dict[str, Any]:
+    saved: dict[str, Any] = driver.stock.state_dict(driver.optimizer)
+    names, step = [name for name, _ in driver.groups.named_tensors()], driver.run.step
+    saved["state"] = {
+        key: {COUNT_KEY: step, **state} if isinstance(key, int) else state
+        for key, state in saved["state"].items()
+        if not isinstance(key, int) or state
+    }
+    if driver.primed or may_be_distributed():
+        # A strict distributed load wants an entry for all that requires a gradient.
+        for index, (_, tensor) in enumerate(driver.groups.named_tensors()):
+            if tensor.requires_grad:
+                saved["state"].setdefault(index, {COUNT_KEY: step})
+    record = _record(driver)
+    for group in saved["param_groups"]:
+        group[RUN_KEY] = record
+        if isinstance(group["lr"], Tensor):
+            group["lr"] = group["lr"].clone()
+    return {**saved, NAMES_KEY: names}
+
+
+def _record(driver: Driver) -> str:
+    state = driver.optimizer.state
+    with_state = {n for n, tensor in driver.groups.named_tensors() if is_real(state.get(tensor))}
+    record = {
+        "run": driver.run.state_dict(),
+        "stateless": [name for name, _ in driver.groups.named_tensors() if name not in with_state],
+        "running": _running_keys(driver),
+    }
+    return json.dumps(record, separators=(",", ":"))
+
+
+def _running_keys(driver: Driver) -> list[str]:
+    """The keys of groups in which the optimizer itself keeps state, such as a count."""
+    if not driver.is_foreign:
+        return []
+    first = driver.optimizer.param_groups[0]
+    keys = first.keys() - _SET_BY_THE_RUN - _OPTIONS
+    return sorted(key for key in keys if first[key] is not driver.first_values.get(key))
+
+
+def load(driver: Driver, saved: Any) -> None:
+    groups = _groups_of(saved)
+    names = _names_of(driver, saved, groups)
+    states = _states_by_name(saved, names)
+    record = _find_record(driver, saved, groups)
+    counts = [state.get(COUNT_KEY, DUMMY) for state in states.values()]
+    if not all(type(count) is int for count in counts):
+        raise stored.damaged("a parameter's count of updates is no number")
+    count = max(counts, default=DUMMY)
+    moments = {
+        name: {key: value for key, value in state.items() if key != COUNT_KEY}
+        for name, state in states.items()
+        if is_real(state)
+    }
+    running: list[str] = []
+    if record is None:
+        line, news = _stock.take_over(driver, groups, names, moments)
+    else:
+        past, running = stored.restore(record["run"]), record["running"]
+        if count in (DUMMY, past.step) or (count < past.step and NAMES_KEY not in saved):
+            line, news = driver.run._resumed(past)
+            news = "\n  ".join(filter(None, [news, _lost(past, line, record, moments)]))
+        elif NAMES_KEY in saved:
+            raise stored.damaged(f"its moments are of update {count:,}, its plan of {past.step:,}")
+        else:
+            line, news = _without_history(driver, count)
+    by_name = line.era.model.by_name
+    moments = {by_name[name].name: state for name, state in moments.items() if name in by_name}
+    _check_fit(driver, line, moments)
+    driver.approve(line.era, line.step)
+    _install(driver, saved, moments)
+    driver.primed = False
+    driver.run._timeline = line
+    driver.rewrite()
+    _restore_running_keys(driver, groups, names, running)
+    announce(news)
+
+
+def _groups_of(saved: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        keys = f", but {some(list(saved))}" if isinstance(saved, Mapping) and saved else ""
+        raise PlanError(
+            f"this is no optimizer's state: it has no `state` and `param_groups`{keys}",
+            "Pass what `optimizer.state_dict()` gave.",
+        )
+    groups = saved["param_groups"]
+    if not (
+        isinstance(saved["state"], Mapping)
+        and isinstance(groups, list | tuple)
+        and groups
+        and all(isinstance(g, Mapping) and isinstance(g.get("params"), list | tuple) for g in groups)
+        and all(isinstance(key, int | str) for group in groups for key in group["params"])
+    ):
+        raise stored.damaged("its `state` or its `param_groups` have the wrong form")
+    return list(groups)
+
+
+def _names_of(driver: Driver, saved: Any, groups: list[Mapping[str, Any]]) -> dict[Any, str]:
+    """The name for each key of the saved state."""
+    keys = [key for group in groups for key in group["params"]]
+    known = driver.run._model.by_name
+    if all(isinstance(key, str) for key in keys):
+        names = keys  # as a distributed checkpoint has them
+        sizes = [len(group["params"]) for group in groups]
+        if not known.keys() >= set(keys) and sizes == list(map(len, driver.groups.names)):
+            # It names them from another root than the plan does, in the order of the live groups.
+            return dict(zip(keys, itertools.chain(*driver.groups.names), strict=True))
+    elif NAMES_KEY in saved:
+        names = saved[NAMES_KEY]
+    elif all("param_names" in group for group in groups):
+        names = [name for group in groups for name in group["param_names"]]
+    else:
+        raise _stock.no_names()
+    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not listed or not len(keys) == len(names) == len(set(names)):
+        raise stored.damaged("its names do not go with its parameters")
+    names = list(map(without_wrappers, names))
+    if NAMES_KEY not in saved and not known.keys() & set(names):
+        names = [name.removeprefix("module.") for name in names]
+    return dict(zip(keys, names, strict=True))
+
+
+def _states_by_name(saved: Any, names: dict[Any, str]) -> dict[str, Mapping[str, Any]]:
+    states = {names[key]: state for key, state in saved["state"].items() if key in names}
+    if not all(isinstance(state, Mapping) for state in states.values()):
+        raise stored.damaged("a parameter's state is not a mapping")
+    return states
+
+
+def _find_record(driver: Driver, saved: Any, groups: list[Mapping[str, Any]]) -> Any:
+    texts = [group[RUN_KEY] for group in groups if group.get(RUN_KEY)]
+    by_name = all(isinstance(key, str) for group in groups for key in group["params"])
+    if NAMES_KEY in saved:
+        if len(texts) < len(groups) or any(text != texts[0] for text in texts):
+            raise stored.damaged("its groups do not all hold the same plan")
+    elif not texts or not by_name:
+        return None  # a stock optimizer's; one that once loaded ours carries a stale record along
+    else:
+        # After a partial load, groups that the checkpoint lacked still hold this run's own record.
+        own = _record(driver)
+        texts.sort(key=lambda text: text == own)
+    try:
+        record = json.loads(texts[0])
+        stored.check_version(record["run"])
+        if not all(isinstance(k, str) for k in record["stateless"] + record["running"]):
+            raise TypeError("a list of names holds something else")
+    except PlanError:
+        raise
+    except (ValueError, TypeError, KeyError) as error:
+        raise stored.damaged(f"its plan cannot be read ({error})") from None
+    return record
+
+
+def _lost(past: Timeline, line: Timeline, record: Any, moments: Any) -> str:
+    """Refuse a load that lacks moments which the run had and needs. Report those it can spare."""
+    stateless, now = set(record["stateless"]), line.era.model.by_name
+    missing = [
+        param.name
+        for param in past.era.model.params
+        if not param.frozen and param.name in now and not now[param.name].frozen
+        if param.name not in stateless and not any(n in moments for n in now[param.name]._names)
+    ]
+    if needed := [n for n in missing if line.era.group_of(now[n].name).track.settings.thaw is not None]:
+        raise PlanError(f"the saved moments of {some(needed)} did not arrive", _LOAD_OPTIONS)
+    return f"the moments of {some(missing)}, which is frozen, were not loaded" if missing else ""
+
+
+def _without_history(driver: Driver, count: int) -> tuple[Timeline, str]:
+    run = driver.run
+    line = Timeline([first_era(run._in_hand, run._model)], run._timeline.given, count)
+    return line, (
+        f"the checkpoint gave its count, {count:,} updates, but not its plan and history: earlier "
+        f"adjustments and restarts are lost. {_LOAD_OPTIONS}"
+    )
+
+
+def _check_fit(driver: Driver, line: Timeline, moments: dict[str, dict[str, Any]]) -> None:
+    algorithm = algorithm_of(line.era)
+    required = STATE_KEYS.get(algorithm, set())
+    for name, state in moments.items():
+        shape = line.era.model.by_name[name].shape
+        if required - state.keys():
+            raise PlanError(
+                f"the saved state of {quote(name)} holds {some(list(state))}, which does not fit "
+                f"{algorithm}",
+                "Resume with the optimizer that wrote it.",
+            )
+        for key in () if driver.is_foreign else state.keys() & _stock.SHAPED_LIKE_THE_WEIGHT:
+            found = getattr(state[key], "shape", None)
+            if found != shape and not (key == "momentum_buffer" and state[key] is None):
+                raise PlanError(
+                    f"the saved {key} of {quote(name)} has the shape {found and tuple(found)}, "
+                    f"but the parameter has {shape}",
+                    "Is this the checkpoint of another model? A replaced layer needs a new name.",
+                )
+
+
+def _install(driver: Driver, saved: Any, moments: dict[str, dict[str, Any]]) -> None:
+    """Hand the moments to the stock loader, in the live grouping, for it to cast and place."""
+    optimizer = driver.optimizer
+    groups, state = optimizer.param_groups, optimizer.state
+    keys = itertools.count()
+    names = itertools.chain(*driver.groups.names)
+    arranged = {key: value for key, value in saved.items() if key != NAMES_KEY}
+    known = {key for group in saved["param_groups"] for key in group["params"]}
+    arranged["state"] = {k: v for k, v in saved["state"].items() if isinstance(k, str) and k not in known and not isinstance(v, Mapping)}
+    arranged["state"].update({i: moments[name] for i, name in enumerate(names) if name in moments})
+    arranged["param_groups"] = [{**g, "params": [next(keys) for _ in g["params"]]} for g in groups]
+    try:
+        driver.stock.load_state_dict(optimizer, arranged)
+    except Exception as error:
+        optimizer.state = state
+        raise stored.damaged(f"{type(error).__name__}: {error}") from error
+    finally:
+        optimizer.param_groups = groups
+    with torch.no_grad():
+        for _, weight in driver.groups.named_tensors():
+            conform_state(weight, optimizer.state.get(weight, {}))
+
+
+def _restore_running_keys(driver: Driver, groups: Any, names: dict[Any, str], keys: list[str]) -> None:
+    home = {names[key]: group for group in groups for key in group["params"]}
+    for members, group in zip(driver.groups.names, driver.optimizer.param_groups, strict=True):
+        source = next((home[name] for name in members if name in home), groups[0])
+        group.update({key: source[key] for key in keys if key in source})

@@ -1,0 +1,154 @@
+"""The range test: sweep the peak upwards, and see where the loss falls and where it blows up."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from lrplan._errors import PlanError
+from lrplan.torch._driver import Driver
+from lrplan.torch._governed import driver_of
+from lrplan.torch._ranks import local
+
+_SMOOTHING = 0.8
+_DIVERGED = 4  # times the lowest loss
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    """The loss, smoothed, at each peak that was tried. `suggestion` is None if it never fell."""
+
+    peaks: tuple[float, ...]
+    losses: tuple[float, ...]
+    suggestion: float | None
+
+    def plot(self, path: Any = None) -> Any:
+        """The curve as a matplotlib figure, saved to `path` if one is given."""
+        from lrplan._plot.range_test import draw
+
+        return draw(self.peaks, self.losses, self.suggestion, path)
+
+
+def find(
+    model: torch.nn.Module,
+    optimizer: Any,
+    loss: Callable[[Any], torch.Tensor],
+    batches: Iterable[Any],
+    *,
+    low: float = 1e-7,
+    high: float = 1.0,
+    steps: int = 100,
+    progress: bool = True,
+) -> RangeTest:
+    """Train on `loss(batch)` while the plan's `lr` rises from `low` to `high`, then undo it all.
+
+    The ratios between groups are kept, the schedule is left out, and what is frozen stays so.
+    """
+    if not 0 < low < high < math.inf or steps < 2:
+        raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
+    driver = driver_of(optimizer)
+    ratios = _ratios(driver)
+    sweep = [low * (high / low) ** (index / (steps - 1)) for index in range(steps)]
+    peaks: list[float] = []
+    losses: list[float] = []
+    average = 0.0
+    shown = track(sweep, "Range test", console=Console(stderr=True), disable=not progress)
+    with _undone(model, driver), torch.enable_grad():
+        for peak, batch in zip(shown, _cycled(batches), strict=False):
+            driver.optimizer.zero_grad()
+            value = loss(batch)
+            average = _SMOOTHING * average + (1 - _SMOOTHING) * driver.agree(value.item())
+            smoothed = average / (1 - _SMOOTHING ** (len(losses) + 1))
+            if not math.isfinite(smoothed):
+                break
+            peaks.append(peak)
+            losses.append(smoothed)
+            if _has_diverged(losses):
+                break
+            value.backward()  # type: ignore[no-untyped-call]
+            driver.drop_frozen_gradients()
+            driver.groups.fill([peak * ratio for ratio in ratios])
+            driver.update()
+    return RangeTest(tuple(peaks), tuple(losses), _suggest(peaks, losses))
+
+
+def _ratios(driver: Driver) -> list[float]:
+    era, step = driver.run._era_at(None)
+    if driver.needs_closure:
+        raise PlanError("LBFGS searches for its own step", "Use the range test with another optimizer.")
+    peak = era.brief.plan.lr if isinstance(era.brief.plan.lr, float) else 1.0
+    groups = [era.groups[index] for index in driver.groups.indices]
+    peak = peak or max(group.track.settings.peak for group in groups)
+    return [0.0 if group.frozen(step) else group.track.settings.peak / peak for group in groups]
+
+
+def _cycled(batches: Iterable[Any]) -> Iterator[Any]:
+    """The batches over and over, unless they are an iterator, which ends the sweep when it does."""
+    given = 0
+    while True:
+        before = given
+        for given, batch in enumerate(batches, given + 1):  # noqa: B007, B020
+            yield batch
+        if not given:
+            raise PlanError("there are no batches", "Pass a DataLoader, or a list of batches.")
+        if given == before:
+            return
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    # Also worse than at the start, so that noise around a tiny or negative loss does not end it.
+    lowest, latest = min(losses), losses[-1]
+    far_above = latest - lowest > (_DIVERGED - 1) * abs(lowest)
+    return len(losses) > 5 and far_above and latest > losses[0]
+
+
+def _suggest(peaks: list[float], losses: list[float]) -> float | None:
+    """A tenth of the peak at the lowest loss: by then training is already close to unstable."""
+    settled = min(5, len(losses) // 4)  # the first values are those of single batches
+    if len(losses) < 5:
+        return None
+    lowest = min(range(settled, len(losses)), key=losses.__getitem__)
+    if losses[lowest] >= losses[settled] - 0.01 * abs(losses[settled]):
+        return None
+    return max(peaks[lowest] / 10, peaks[0])
+
+
+@contextmanager
+def _undone(model: torch.nn.Module, driver: Driver) -> Iterator[None]:
+    optimizer = driver.optimizer
+    trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+    buffers = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
+    values = [(t, local(t.detach()).to("cpu", copy=True)) for t in (*trained, *model.buffers())]
+    grads = {weight: weight.grad for weight in (*model.parameters(), *trained)}
+    groups = [dict(group) for group in optimizer.param_groups]
+    state, ratios = optimizer.state, driver.layerwise.ratios
+    devices = {weight.device.index for weight in trained if weight.is_cuda}
+    try:
+        driver.layerwise.ratios = {}
+        optimizer.state = defaultdict(dict, {key: copy.deepcopy(state[key]) for key in state})
+        for weight in grads:
+            weight.grad = None
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        for table, entries in buffers:
+            table.update(entries)
+        with torch.no_grad():
+            for tensor, value in values:
+                local(tensor).copy_(value)
+        for weight, grad in grads.items():
+            weight.grad = grad
+        for group, entries in zip(optimizer.param_groups, groups, strict=True):
+            group.clear()
+            group.update(entries)
+        optimizer.state, driver.layerwise.ratios = state, ratios
+        driver.push()

@@ -1,0 +1,160 @@
+"""Keeping an optimizer's groups, and the values in them, as the run has them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lrplan._errors import PlanError, quote
+from lrplan._run.era import Era
+from lrplan._schedules.phase import Phases
+from lrplan.torch._algorithms import Group, kept_moving, read_options, write_options
+
+RUN_KEY = "lrplan"  # in each saved group, the whole run as JSON
+_RATE = operator.itemgetter("lr")
+
+
+class Groups:
+    """Names are kept by position, so a tensor may be replaced within its group."""
+
+    def __init__(
+        self, optimizer: Optimizer, names: list[list[str]], left_out: dict[str, Tensor]
+    ) -> None:
+        self.optimizer = optimizer
+        self.names = names
+        self.left_out = left_out  # what the user froze is in no group
+        self.indices: list[int] = []  # of the era's groups
+        self._own_options: dict[int, dict[str, Any]] = {}
+        self._rates: list[Any] = []
+        self._values: list[float] = []
+        self._versions: list[int] | None = None  # of rates that are tensors
+        self._decays: list[float] = []
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        self._check_sizes()
+        for names, group in zip(self.names, self.optimizer.param_groups, strict=True):
+            yield from zip(names, group["params"], strict=True)
+
+    def _check_sizes(self) -> None:
+        if [len(g["params"]) for g in self.optimizer.param_groups] != list(map(len, self.names)):
+            raise PlanError(
+                "the optimizer's groups were rebuilt behind the plan's back",
+                "Add parameters with add_param_group, with their names. An engine that replaces "
+                "them with flat buffers, as DeepSpeed does, cannot be used.",
+            )
+
+    def arrange(self, era: Era, joining: Mapping[str, Tensor]) -> None:
+        """Regroup in place. Wrappers hold the list and the dicts, so those live on where they can."""
+        live = self.optimizer.param_groups
+        tensors = {**self.left_out, **dict(self.named_tensors()), **joining}
+        home = {name: index for index, names in enumerate(self.names) for name in names}
+        groups, reused = [], set()
+        self.indices, self.left_out = [], {}
+        for index, planned in enumerate(era.groups):
+            if planned.track.settings.by_user:
+                self.left_out.update({name: tensors[name] for name in planned.names})
+                continue
+            source = next((home[name] for name in planned.names if name in home), 0)
+            group = _copy_of(live[source]) if source in reused else live[source]
+            reused.add(source)
+            self._own_options.setdefault(planned.track.settings.variant, read_options(group))
+            group.update({"params": [tensors[name] for name in planned.names], "name": planned.label})
+            # Distributed checkpoints restore only the keys that live groups have.
+            group[RUN_KEY] = ""
+            group.pop("param_names", None)
+            groups.append(group)
+            self.indices.append(index)
+        live[:] = groups
+        self.names = [era.groups[index].names for index in self.indices]
+        for tensor in self.left_out.values():
+            self.optimizer.state.pop(tensor, None)
+        self._write_fixed_options(era)
+
+    def _write_fixed_options(self, era: Era) -> None:
+        planned = era.brief.plan.optimizer
+        given = planned._written() if era.model.algorithm else planned.__dict__
+        options = {k: v for k, v in given.items() if k != "rate_in_momentum"}
+        fixed = {key: value for key, value in options.items() if not isinstance(value, Phases)}
+        if not era.model.algorithm:
+            write_options(self.optimizer.defaults, fixed)
+        for index, group in zip(self.indices, self.optimizer.param_groups, strict=True):
+            own = self._own_options[era.groups[index].track.settings.variant]
+            write_options(group, own | fixed)
+        if isinstance(self.optimizer, torch.optim.RMSprop) and options.get("momentum"):
+            for weight, state in self.optimizer.state.items():
+                if state and "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+
+    def _ours(self, values: list[float]) -> list[float]:
+        return [values[index] for index in self.indices] if self.left_out else values
+
+    def write_rates(self, era: Era, step: int, anew: bool) -> None:
+        """`anew` looks again at which rates are tensors."""
+        groups = self.optimizer.param_groups
+        self._values = rates = self._ours(era.next_rates(step))
+        if self._versions is None and not anew:
+            for group, rate in zip(groups, rates):  # noqa: B905 - on every update; sizes are checked
+                group["lr"] = rate
+            self._rates = rates
+        else:
+            self.fill(rates)
+        if era.option_curves:
+            options = kept_moving(era.scheduled_options(step))
+            for group in groups:
+                write_options(group, options)
+
+    def fill(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)  # compiled and captured steps hold this very tensor
+            else:
+                group["lr"] = rate
+        self._rates = list(map(_RATE, self.optimizer.param_groups))
+        self._versions = [r._version for r in self._rates if isinstance(r, Tensor)] or None
+
+    def write_decays(self, era: Era, step: int) -> None:
+        if "weight_decay" in self.optimizer.param_groups[0]:
+            self._decays = self._ours(era.next_decays(step))
+            for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
+                group["weight_decay"] = decay
+
+    def rates_were_replaced(self) -> bool:
+        return not all(map(operator.is_, map(_RATE, self.optimizer.param_groups), self._rates))
+
+    def check_untouched(self) -> None:
+        """Raise if anything but the run has written a rate or a decay, and put it back."""
+        groups = self.optimizer.param_groups
+        if self._versions is None:
+            intact = not self.rates_were_replaced() and len(groups) == len(self._rates)
+        else:
+            versions = [rate._version for rate in self._rates if isinstance(rate, Tensor)]
+            intact = not self.rates_were_replaced() and versions == self._versions
+        if not intact:
+            self._check_sizes()
+            found = [float(group["lr"]) for group in groups]
+            self.fill(self._values)
+            # Moving a rate into a tensor is no write, so each is compared in its own precision.
+            self._refuse("lr", found, [float(group["lr"]) for group in groups])
+        if self._decays and (found := [group["weight_decay"] for group in groups]) != self._decays:
+            for group, decay in zip(groups, self._decays, strict=True):
+                group["weight_decay"] = decay
+            self._refuse("weight_decay", found, self._decays)
+
+    def _refuse(self, key: str, found: list[float], wanted: list[float]) -> None:
+        for group, value, planned in zip(self.optimizer.param_groups, found, wanted, strict=True):
+            if value != planned:
+                instead = "optimizer.run.set_lr(value), run.scale(factor) or " * (key == "lr")
+                raise PlanError(
+                    f'group["{key}"] of {quote(group["name"])} was set to {value:g} behind the '
+                    f"plan's back; the plan says {planned:g}",
+                    f"Remove any scheduler and any code that writes it. Use {instead}run.change(plan).",
+                )
+
+
+def _copy_of(group: Group) -> Group:
+    return {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}

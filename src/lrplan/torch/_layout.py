@@ -1,0 +1,73 @@
+"""Making tensors fit torch's fused kernels, which check neither layouts nor missing buffers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrplan.torch._algorithms import Group
+from lrplan.torch._ranks import is_sharded
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def like(weight: Tensor, other: Tensor) -> Tensor:
+    """`other`, laid out in memory as `weight` is."""
+    if other.stride() == weight.stride() or other.is_sparse or is_sharded(weight):
+        return other
+    return torch.empty_like(weight, dtype=other.dtype, device=other.device).copy_(other)
+
+
+def conform(weight: Tensor, state: dict[str, Any]) -> bool:
+    """Give the gradient and the moments the weight's layout. False if that has gaps."""
+    assert weight.grad is not None
+    if is_sharded(weight):
+        return True
+    if weight.grad.is_sparse or not _is_dense(weight):
+        return False
+    weight.grad = like(weight, weight.grad)
+    conform_state(weight, state)
+    return True
+
+
+def conform_state(weight: Tensor, state: dict[str, Any]) -> None:
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.shape == weight.shape:
+            state[key] = like(weight, value)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return span == tensor.numel() or not tensor.numel()
+
+
+def unfit_for_fusing(optimizer: torch.optim.Optimizer) -> list[Group]:
+    """The fused groups that must take this update unfused."""
+    unfit = []
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    for group in optimizer.param_groups:
+        if not group.get("fused"):
+            continue
+        for weight in group["params"]:
+            grad = weight.grad
+            if grad is None or (grad.is_contiguous() and weight.is_contiguous()):
+                continue
+            if not conform(weight, optimizer.state.get(weight, {})):
+                unfit.append(group)
+                break
+        else:
+            if is_sgd and not _suits_fused_sgd(group, optimizer.state):
+                unfit.append(group)
+    return unfit
+
+
+def _suits_fused_sgd(group: Group, state: Any) -> bool:
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    # On the CPU the kernel leaves most of a half-precision tensor as it was.
+    if any(weight.dtype in _HALF and weight.is_cpu for weight in weights):
+        return False
+    # It takes the first step of all its tensors, or of none.
+    begun = {state.get(weight, {}).get("momentum_buffer") is not None for weight in weights}
+    return len(begun) < 2 or not group["momentum"]

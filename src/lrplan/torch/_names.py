@@ -1,0 +1,130 @@
+"""Listing a torch model's parameters under the model's own names."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lrplan._errors import PlanError, quote
+from lrplan._parameters.param import WRAPPER_SEGMENTS, Param, guess_kind, kind_in_layer
+
+NamedModel = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
+
+# Set on a tensor and on its layer, as deepcopy keeps only the second and a bare tensor has none.
+FROZEN_BY_PLAN = "_lrplan_frozen"
+
+
+@dataclass
+class Entry:
+    """One tensor, and all that is known of it."""
+
+    tensor: Tensor
+    names: list[str] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
+    holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def frozen_by_plan(self) -> bool:
+        marked = any(attribute in vars(m).get(FROZEN_BY_PLAN, ()) for m, attribute in self.holders)
+        return not self.tensor.requires_grad and (marked or hasattr(self.tensor, FROZEN_BY_PLAN))
+
+    def param(self) -> Param:
+        kind = "embedding" if "embedding" in self.kinds else self.kinds[0]
+        frozen = not self.tensor.requires_grad and not self.frozen_by_plan()
+        return Param(self.names[0], self.tensor.shape, kind, self.names[1:], frozen)
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS)
+
+
+def parts_of(model: Any) -> list[tuple[str, Any]]:
+    """The modules and tensors that were given, each with its prefix."""
+    if isinstance(model, nn.Module):
+        return [("", model)]
+    listed = model.items() if isinstance(model, Mapping) else model
+    parts = list(listed) if isinstance(listed, Iterable) and not isinstance(model, Tensor) else [None]
+    for part in parts:
+        named = isinstance(part, tuple) and len(part) == 2 and isinstance(part[0], str)
+        if not named or not isinstance(part[1], Tensor | nn.Module):
+            raise PlanError(
+                "the parameters have no names, and a plan selects by name",
+                "Pass the model itself, or a mapping of names to its tensors or modules.",
+            )
+    return [(without_wrappers(name), value) for name, value in parts]  # type: ignore[misc]
+
+
+def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Entry]:
+    """Each tensor once, under its first name, in the model's order."""
+    by_tensor: dict[int, Entry] = {}
+    for prefix, part in parts:
+        for name, tensor, holder, attribute in _walk(prefix, part):
+            _check(name, tensor)
+            entry = by_tensor.setdefault(id(tensor), Entry(tensor))
+            if name in entry.names:
+                continue
+            entry.names.append(name)
+            if holder is None:
+                entry.kinds.append(guess_kind(name, tensor.shape))
+            else:
+                types = (each.__name__ for each in type(holder).__mro__)
+                entry.kinds.append(kind_in_layer(types, name, tensor.shape))
+                entry.holders.append((holder, attribute))
+    entries = {entry.names[0]: entry for entry in by_tensor.values()}
+    if len(entries) < len(by_tensor):
+        twice = next(e.names[0] for e in by_tensor.values() if entries[e.names[0]] is not e)
+        raise PlanError(f"two parameters are named {quote(twice)}", "Rename one.")
+    return entries
+
+
+def _walk(prefix: str, part: Any) -> Iterator[tuple[str, Tensor, nn.Module | None, str]]:
+    if isinstance(part, Tensor):
+        yield prefix, part, None, ""
+        return
+    for attribute, tensor in part._parameters.items():
+        if tensor is not None:
+            yield _joined(prefix, attribute), tensor, part, attribute
+    wraps = isinstance(part, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    for segment, child in part._modules.items():
+        if child is not None:
+            added = segment in WRAPPER_SEGMENTS or (wraps and segment == "module")
+            yield from _walk(prefix if added else _joined(prefix, segment), child)
+
+
+def _joined(prefix: str, segment: str) -> str:
+    return f"{prefix}.{segment}" if prefix else segment
+
+
+def _check(name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, nn.parameter.UninitializedParameter):
+        raise PlanError(f"{quote(name)} has no shape yet", "Run one forward pass before binding.")
+    check_not_flattened(name, tensor)
+
+
+def check_not_flattened(name: str, tensor: Tensor) -> None:
+    if any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id")):
+        raise PlanError(
+            f"{quote(name)} was flattened by FSDP1 or DeepSpeed, which hides its shape and its "
+            "gradient from the plan",
+            "Shard with FSDP2 (torch.distributed.fsdp.fully_shard), which keeps both.",
+        )
+
+
+class Modules:
+    """The modules that were bound, held weakly: an optimizer neither keeps nor saves its model."""
+
+    def __init__(self, parts: Iterable[tuple[str, Any]] = ()) -> None:
+        self._references = [(name, weakref.ref(m)) for name, m in parts if isinstance(m, nn.Module)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Modules, ()
+
+    def parts(self) -> list[tuple[str, nn.Module]]:
+        return [(name, m) for name, ref in self._references if (m := ref()) is not None]
+
+    def entries(self) -> dict[str, Entry]:
+        """Their parameters as they are now."""
+        return entries_of(self.parts())

@@ -1,0 +1,74 @@
+"""Taking over the state of an optimizer that ran without lrplan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lrplan._errors import PlanError, some
+from lrplan._run.differences import adopted
+from lrplan._run.takeover import first_era
+from lrplan._run.timeline import Timeline
+from lrplan.torch._algorithms import plan_name
+from lrplan.torch._driver import Driver
+
+SHAPED_LIKE_THE_WEIGHT = {
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "grad_avg",
+    "exp_inf",
+    "acc_delta",
+    "sum",
+}
+# Keys of groups that differ between versions of torch, or say nothing of the algorithm.
+_INCIDENTAL = {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
+_BY_ATTACH = (
+    "Build the optimizer as that run did, load the checkpoint into it, and call "
+    "lrplan.torch.attach(optimizer, model, plan{})."
+)
+
+
+def no_names() -> PlanError:
+    return PlanError(
+        "this checkpoint has no parameter names, and matching by position could swap moments",
+        _BY_ATTACH.format(""),
+    )
+
+
+def count_of(states: Iterable[Mapping[str, Any]], groups: Iterable[Mapping[str, Any]]) -> int | None:
+    """The updates that an optimizer has applied, if it counts them."""
+    counts = [int(holder["step"]) for holder in (*states, *groups) if "step" in holder]
+    return max(counts, default=None)
+
+
+def take_over(
+    driver: Driver,
+    groups: list[Mapping[str, Any]],
+    names: dict[Any, str],
+    moments: dict[str, dict[str, Any]],
+    step: int | None = None,
+) -> tuple[Timeline, str]:
+    run, live = driver.run, driver.optimizer.param_groups[0]
+    mine = plan_name(driver.stock, live)
+    if (
+        driver.optimizer.defaults.keys() - _INCIDENTAL - groups[0].keys()
+        or plan_name(driver.stock, groups[0]) != mine
+        or driver.rate_in_momentum
+    ):
+        raise PlanError(
+            f"this checkpoint is not of {run._model.algorithm or run.plan.optimizer._algorithm}",
+            "Resume with the optimizer that wrote it.",
+        )
+    if not run._model.by_name.keys() & set(names.values()):
+        fix = f"The model's look like {some(run._model.by_name)}. {_BY_ATTACH.format('')}"
+        raise PlanError(f"none of the checkpoint's names, such as {some(names.values())}, is known", fix)
+    step = count_of(moments.values(), groups) if step is None else step
+    if step is None and (moments or mine == "sgd"):
+        reason = "this checkpoint does not say how many updates were applied"
+        raise PlanError(reason, _BY_ATTACH.format(", step=..."))
+    line = Timeline([first_era(run._in_hand, run._model)], run._timeline.given, step or 0)
+    had = {names[key]: float(group["lr"]) for group in groups for key in group["params"]}
+    return line, adopted(line.era, line.step, had)

@@ -1,0 +1,129 @@
+"""Applying an update that torch's own optimizers cannot: one with a rate for each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lrplan._errors import PlanError, quote
+from lrplan._run.trust import TrustRatio
+from lrplan.torch import _kernels, _trust
+from lrplan.torch._ranks import is_sharded
+from lrplan.torch._trust import Batch
+
+
+def works_tensor_by_tensor(weight: Tensor) -> bool:
+    """On the CPU that is fastest. An accelerator, or a shard, wants all tensors at once."""
+    return weight.is_cpu and not is_sharded(weight)
+
+
+class LayerwiseUpdate:
+    def __init__(self) -> None:
+        self.ratios: dict[str, float | Tensor] = {}
+        self._scratch = _kernels.Scratch()
+
+    def batches(
+        self, optimizer: Optimizer, names: list[list[str]], trusts: list[TrustRatio | None]
+    ) -> list[Batch]:
+        batches = []
+        for group, group_names, trust in zip(optimizer.param_groups, names, trusts, strict=True):
+            batch = Batch(group, trust, [], [], [])
+            for name, weight in zip(group_names, group["params"], strict=True):
+                if weight.grad is None:
+                    continue
+                if weight.grad.is_sparse or weight.is_complex():
+                    raise PlanError(
+                        f"{quote(name)} is complex or has a sparse gradient, which trust, lars, "
+                        "lamb and rate_in_momentum do not support",
+                        "Build the layer with sparse=False, or give it an optimizer of its own.",
+                    )
+                batch.names.append(name)
+                batch.weights.append(weight)
+                batch.states.append(optimizer.state.get(weight, {}))
+            if batch.names:
+                batches.append(batch)
+        return batches
+
+    @torch.no_grad()
+    def sgd(self, optimizer: Optimizer, batches: list[Batch], rate_in_momentum: bool) -> None:
+        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
+            ratio = _kernels.gradient_ratio(weight, batch.group, batch.trust) if batch.trust else 1
+            _kernels.sgd(weight, state, batch.group, ratio, rate_in_momentum)
+            return ratio
+
+        self._each(batches, fused, lambda some: _trust.sgd(some, rate_in_momentum))
+        _keep_new_states(optimizer, batches)
+
+    @torch.no_grad()
+    def lamb(self, optimizer: Optimizer, batches: list[Batch]) -> None:
+        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
+            return _kernels.lamb(weight, state, batch.group, batch.trust, self._scratch)
+
+        self._each(batches, fused, _trust.lamb)
+        _keep_new_states(optimizer, batches)
+
+    def around(self, optimizer: Optimizer, batches: list[Batch], step: Callable[[], Any]) -> None:
+        """Run any optimizer's own step, with a group for each tensor that has a ratio."""
+
+        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
+            assert batch.trust
+            return _kernels.gradient_ratio(weight, batch.group, batch.trust)
+
+        with torch.no_grad():
+            self._each([batch for batch in batches if batch.trust], fused, _trust.gradient_ratios)
+        split = [(batch, group) for batch in batches for group in self._split(batch)]
+        groups = optimizer.param_groups
+        optimizer.param_groups = [group for _, group in split]
+        try:
+            step()
+        finally:
+            optimizer.param_groups = groups
+        for batch, group in split:  # some optimizers count or estimate things in their groups
+            batch.group.update({k: v for k, v in group.items() if k not in ("params", "lr")})
+
+    def _split(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        if not batch.trust:
+            yield batch.group
+            return
+        takes_tensors = batch.group.get("fused") or batch.group.get("capturable")
+        for name, weight in zip(batch.names, batch.weights, strict=True):
+            ratio = self.ratios[name]
+            ratio = ratio.float() if takes_tensors and isinstance(ratio, Tensor) else float(ratio)
+            yield {**batch.group, "params": [weight], "lr": batch.group["lr"] * ratio}
+
+    def _each(
+        self,
+        batches: list[Batch],
+        fused: Callable[[Tensor, dict[str, Any], Batch], float],
+        plain: Callable[[Sequence[Batch]], _trust.Ratios],
+    ) -> None:
+        together = []
+        for batch in batches:
+            if not all(map(works_tensor_by_tensor, batch.weights)):
+                together.append(batch)
+                continue
+            for name, weight, state in zip(batch.names, batch.weights, batch.states, strict=True):
+                if not _kernels.suits(weight, state):
+                    alone = [Batch(batch.group, batch.trust, [name], [weight], [state])]
+                    self._record(alone, plain(alone))
+                elif batch.trust:
+                    self.ratios[name] = fused(weight, state, batch)
+                else:
+                    fused(weight, state, batch)
+        self._record(together, plain(together))
+
+    def _record(self, batches: list[Batch], all_ratios: _trust.Ratios) -> None:
+        for batch, ratios in zip(batches, all_ratios, strict=True):
+            if ratios is not None:
+                self.ratios.update(zip(batch.names, ratios, strict=True))
+
+
+def _keep_new_states(optimizer: Optimizer, batches: list[Batch]) -> None:
+    for batch in batches:
+        for weight, state in zip(batch.weights, batch.states, strict=True):
+            if state:
+                optimizer.state[weight] = state
