@@ -94,7 +94,7 @@ def require(module: str, extra: str) -> None:
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.split(".")[0]:
+        if error.name not in (module, module.split(".")[0]):
             raise
         message = f'This needs {error.name}. Install it with: pip install "lrplan[{extra}]"'
         raise ModuleNotFoundError(message, name=error.name) from None

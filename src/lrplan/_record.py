@@ -142,7 +142,9 @@ class Record(BaseModel):
             return PlanError(cause._reason, cause._fix, path + cause._path)
         if detail["type"] == "extra_forbidden":
             key = str(path[-1])
-            advice = f"{cls._advice[key]} " if key in cls._advice else nearest(key, cls.model_fields)
+            advice = (
+                f"{cls._advice[key]} " if key in cls._advice else nearest(key, cls.model_fields)
+            )
             keys = ", ".join(cls.model_fields)
             return PlanError("unknown key", f"{advice}The keys here are: {keys}.", path)
         if detail["type"] == "missing":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from lrplan._errors import PlanError, quote, some, within
-from lrplan._parameters.param import Model, words
+from lrplan._parameters.param import Model, natural_order, words
 from lrplan._parameters.patterns import Matcher, select
 from lrplan._parameters.stacks import Stack, find_stacks
 
@@ -36,7 +36,7 @@ def exponents(
     if not stacks:
         raise PlanError(
             "the model has no stack of repeated blocks that can be told from its names",
-            "Name the blocks, as in `layer_decay: {factor: 0.75, layers: \"blocks.*\"}`, or with "
+            'Name the blocks, as in `layer_decay: {factor: 0.75, layers: "blocks.*"}`, or with '
             f'`layers: "*"` for a flat Sequential. Names look like {some(model.by_name)}.',
         )
     powers = {
@@ -99,7 +99,9 @@ def _named_stacks(model: Model, patterns: Sequence[str]) -> list[Stack]:
             f"{quote(patterns[0])} names a single block",
             f'Write "{patterns[0]}.*" to make each of its children one.',
         )
-    listed = list(blocks) if model.ordered else sorted(blocks, key=lambda k: (k[0], _natural(k[1])))
+    listed = (
+        list(blocks) if model.ordered else sorted(blocks, key=lambda k: (k[0], natural_order(k[1])))
+    )
     towers: dict[str, list[tuple[int, str]]] = {}
     for key in sorted(listed, key=lambda key: key[0]):
         holder = re.sub(r"\d+", "", key[1].rpartition(".")[0])
@@ -108,10 +110,6 @@ def _named_stacks(model: Model, patterns: Sequence[str]) -> list[Stack]:
         Stack(_common([tuple(p.split("."))[:-1] for _, p in keys]), [blocks[key] for key in keys])
         for keys in towers.values()
     ]
-
-
-def _natural(name: str) -> list[tuple[int, str]]:
-    return [(int(p), "") if p.isdecimal() else (-1, p) for p in re.split(r"(\d+)", name)]
 
 
 def _common(paths: Sequence[Path]) -> Path:
@@ -152,7 +150,8 @@ class _Placer:
         count = len(stack.blocks)
         below = path[len(_common([path[:-1], stack.path])) :]
         in_a_stage = bool(stack.stages) and any(
-            block[0].startswith(".".join(path[: len(stack.path) + 1]) + ".") for block in stack.blocks
+            block[0].startswith(".".join(path[: len(stack.path) + 1]) + ".")
+            for block in stack.blocks
         )
         if feeds is None and not in_a_stage:
             feeds = _side_by_name(below, param.kind)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -64,6 +64,17 @@ class Param:
     @property
     def _names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts `layer_2` before `layer_10`."""
+    return [
+        (int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)
+    ]
 
 
 def size_of(params: Iterable[Param]) -> int:
@@ -135,6 +146,7 @@ class Model:
     algorithm: str | None = None
     decays: Mapping[str, float] = field(default_factory=dict)
     variants: Mapping[str, int] = field(default_factory=dict)
+    multipliers: Mapping[str, float] = field(default_factory=dict)  # of the rate, set in the model
 
     def __post_init__(self) -> None:
         if not self.params:
@@ -164,3 +176,23 @@ class Model:
                 "Give a mapping of names to shapes, or a list of lrplan.Param.",
             )
         return cls(listed)
+
+
+def gather(
+    found: Iterable[tuple[str, Any, str]], is_frozen: Callable[[Any], bool]
+) -> tuple[tuple[Param, ...], dict[str, Any]]:
+    """Parameters from each (name, tensor, kind) of a walk, and the tensors by name.
+
+    A tensor that is met again is tied: it keeps its first name, and gains an alias.
+    """
+    met: dict[int, tuple[Any, dict[str, str]]] = {}
+    for name, tensor, kind in found:
+        met.setdefault(id(tensor), (tensor, {}))[1][name] = kind
+    params = []
+    for tensor, kinds in met.values():
+        name, *aliases = kinds
+        kind = "embedding" if "embedding" in kinds.values() else kinds[name]
+        params.append(Param(name, tensor.shape, kind, aliases, is_frozen(tensor)))
+    return tuple(params), {
+        p.name: tensor for p, (tensor, _) in zip(params, met.values(), strict=True)
+    }

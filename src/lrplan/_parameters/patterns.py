@@ -76,7 +76,9 @@ def _alternatives(pattern: str) -> tuple[tuple[str, ...], ...]:
     runs = tuple(tuple("".join(parts).split(".")) for parts in itertools.product(*options))
     for segment in itertools.chain(*runs):
         if not segment:
-            raise mistake("has an empty segment", "Put a name between every two dots, none outside.")
+            raise mistake(
+                "has an empty segment", "Put a name between every two dots, none outside."
+            )
         if _ANY_SEGMENTS in segment and segment != _ANY_SEGMENTS:
             raise mistake("has ** inside a segment", "Write * there, or ** between dots.")
     return runs
@@ -203,7 +205,9 @@ def check_pattern(
     `examples` has one name for each way in which the names fared.
     """
     begun = [name for found, name in examples.items() if pattern in found.at_start]
-    inside = [name for found, name in examples.items() if pattern in found.patterns - found.at_start]
+    inside = [
+        name for found, name in examples.items() if pattern in found.patterns - found.at_start
+    ]
     if not begun and not inside and if_missing is not None:
         fix = _near_misses(pattern, names) + if_missing
         raise PlanError(f"{quote(pattern)} matches no parameter", fix.strip())
@@ -234,7 +238,9 @@ def _near_misses(pattern: str, names: Collection[str]) -> str:
                 runs[".".join(segments[begin : begin + size])] = None
         if len(runs) > 20_000:  # enough to suggest from, and still quick
             break
-    advice = nearest(pattern.removeprefix("^"), runs) or f"Names look like {quote(next(iter(names)))}. "
+    advice = (
+        nearest(pattern.removeprefix("^"), runs) or f"Names look like {quote(next(iter(names)))}. "
+    )
     if re.search(r"[$\\|()\[\]+?]", pattern):
         advice += "For a regular expression, use `regex`. "
     elif not any(character in pattern for character in ".*{^") and any(pattern in r for r in runs):

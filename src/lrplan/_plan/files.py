@@ -45,7 +45,9 @@ class PlanFile:
                 raise PlanError(f"{path}: is over the limit of 1 MB", "Is it the right file?")
             return cls(path, data.decode("utf-8-sig").replace("\r\n", "\n"))
         except OSError as error:
-            raise PlanError(f"{path}: cannot be read: {error.strerror}", "Check the path.") from None
+            raise PlanError(
+                f"{path}: cannot be read: {error.strerror}", "Check the path."
+            ) from None
         except UnicodeDecodeError:
             raise PlanError(f"{path}: is not UTF-8 text", "Save it as UTF-8.") from None
 
@@ -59,7 +61,9 @@ class PlanFile:
             raise
         if not isinstance(data, dict):
             holds = "is empty" if data is None else f"holds {quote(data)}, not keys and values"
-            raise PlanError(holds, "A plan needs at least a rate, as in `lr: 1e-3`, with the space.")
+            raise PlanError(
+                holds, "A plan needs at least a rate, as in `lr: 1e-3`, with the space."
+            )
         return data
 
     @contextmanager
@@ -92,11 +96,15 @@ class PlanFile:
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
             line = mark and mark.line + 1
             near = "\n".join(text.split("\n")[max(line - 2, 0) : line]) if line else ""
-            raise self._syntax_error(problem.split(" with value")[0], _advice(problem, near), line) from None
+            raise self._syntax_error(
+                problem.split(" with value")[0], _advice(problem, near), line
+            ) from None
         except PlanError:
             raise
         except (ValueError, TypeError, AssertionError) as error:
-            raise PlanError(f"a value cannot be read: {error}", "Quote it, if it is text.") from None
+            raise PlanError(
+                f"a value cannot be read: {error}", "Quote it, if it is text."
+            ) from None
 
     def _json_as_yaml(self) -> str:
         """Without comments, and on the same lines. YAML's parser knows lines and duplicate keys."""
@@ -197,7 +205,9 @@ def _toml_line(text: str, path: KeyPath) -> int | None:
     holder: Any = None
     slot: str | int = ""
     for key in path:
-        if key in (range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()):
+        if key in (
+            range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
+        ):
             holder, slot, node = node, key, node[key]
     while isinstance(node, dict | list) and node:
         holder, slot = node, next(iter(node)) if isinstance(node, dict) else 0
@@ -210,7 +220,7 @@ def _toml_line(text: str, path: KeyPath) -> int | None:
 
 def write(destination: str | os.PathLike[str], data: dict[str, Any]) -> None:
     path = Path(os.path.expanduser(destination))
-    text = {"yaml": _as_yaml, "json": _as_json, "toml": _as_toml}[_format_of(path)](data)
+    text = {"yaml": as_yaml, "json": _as_json, "toml": _as_toml}[_format_of(path)](data)
     # Replaced in one move, so that a run that watches the file never sees half of it.
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -221,7 +231,7 @@ def write(destination: str | os.PathLike[str], data: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _as_yaml(data: dict[str, Any]) -> str:
+def as_yaml(data: dict[str, Any]) -> str:
     yaml, stream = _yaml(), io.StringIO()
     yaml.default_flow_style = False
     yaml.sort_base_mapping_type_on_output = False

@@ -48,7 +48,9 @@ class Optimizer(Record):
 
 def check_momentum(value: float) -> float:
     if value >= 1:
-        raise PlanError(f"{value} is too large, as old gradients would never fade", "Keep it below 1.")
+        raise PlanError(
+            f"{value} is too large, as old gradients would never fade", "Keep it below 1."
+        )
     return value
 
 

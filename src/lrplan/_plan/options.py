@@ -72,7 +72,9 @@ def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[Any],
         if str(value).lower() in ("false", "no", "off"):
             return off
         example = next(iter(record.model_fields))
-        raise PlanError(f"{quote(value)} is not allowed", f"Write true, false or {{{example}: ...}}.")
+        raise PlanError(
+            f"{quote(value)} is not allowed", f"Write true, false or {{{example}: ...}}."
+        )
 
     return parse
 

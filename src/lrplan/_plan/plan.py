@@ -50,7 +50,9 @@ class Plan(Record):
         "learning_rate": "Write `lr`.",
         "warmup": "That is a phase: write `schedule: [{warmup: 500}, cosine]`.",
         "warmup_steps": "That is a phase: write `schedule: [{warmup: 500}, cosine]`.",
-        **dict.fromkeys(("updates_per_epoch", "samples_per_update", "tokens_per_update"), _AN_ARGUMENT),
+        **dict.fromkeys(
+            ("updates_per_epoch", "samples_per_update", "tokens_per_update"), _AN_ARGUMENT
+        ),
         **dict.fromkeys(("momentum", "betas", "beta1", "beta2", "eps", "nesterov"), _AN_OPTION),
     }
 
@@ -134,7 +136,9 @@ def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Pla
     if isinstance(source, Mapping):
         return Plan(**{**defaults, **plain(source)})
     if not isinstance(source, PlanFile | str | os.PathLike):
-        raise PlanError(f"{quote(source)} is not a plan", "Give a Plan, a mapping or a file's path.")
+        raise PlanError(
+            f"{quote(source)} is not a plan", "Give a Plan, a mapping or a file's path."
+        )
     file = source if isinstance(source, PlanFile) else PlanFile.read(source)
     with file.locating():
         plan = Plan(**{**defaults, **file.parse()})

@@ -21,7 +21,9 @@ class _Generator(GenerateJsonSchema):
 
     def float_schema(self, schema: Any) -> Any:
         # Editors that read YAML 1.1 take 1e-3 for text.
-        return {"anyOf": [super().float_schema(schema), {"type": "string", "pattern": _NUMBER + "$"}]}
+        return {
+            "anyOf": [super().float_schema(schema), {"type": "string", "pattern": _NUMBER + "$"}]
+        }
 
     def tuple_schema(self, schema: Any) -> Any:
         listed = super().tuple_schema(schema)
@@ -48,10 +50,17 @@ def schema() -> dict[str, Any]:
         return described
 
     def named(records: dict[str, Any], *shorthand: Any) -> list[dict[str, Any]]:
-        options = {n: {"anyOf": [describe(r), {"type": "null"}, *shorthand]} for n, r in records.items()}
+        options = {
+            n: {"anyOf": [describe(r), {"type": "null"}, *shorthand]} for n, r in records.items()
+        }
         return [
             {"enum": list(records)},
-            {"type": "object", "properties": options, "additionalProperties": False, "maxProperties": 1},
+            {
+                "type": "object",
+                "properties": options,
+                "additionalProperties": False,
+                "maxProperties": 1,
+            },
         ]
 
     plan = describe(Plan)
@@ -59,9 +68,13 @@ def schema() -> dict[str, Any]:
         definitions[record.__name__] = describe(record)
     length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
     phases = {"type": "array", "items": _ref("phase"), "minItems": 1}
-    number = {"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _NUMBER + "$"}]}
+    number = {
+        "anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _NUMBER + "$"}]
+    }
     shared = {
-        "length": {"anyOf": [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": length}]},
+        "length": {
+            "anyOf": [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": length}]
+        },
         "phase": {"anyOf": named(PHASES, _ref("length"))},
         "schedule": {"anyOf": [_ref("phase"), phases]},
         "amount": {"anyOf": [number, _ref("schedule")]},

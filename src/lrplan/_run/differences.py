@@ -106,14 +106,18 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     if changes:
         lines += ["rates at the next update:", *_first(changes, most, "groups")]
     else:
-        lines.append(f"rates at the next update stay, the highest at {max(new.next_rates(step)):.6g}")
+        lines.append(
+            f"rates at the next update stay, the highest at {max(new.next_rates(step)):.6g}"
+        )
     return "\n  ".join(line if len(line) <= 300 else f"{line[:297]}..." for line in lines)
 
 
 def adopted(era: Era, step: int, had: Mapping[str, float | None], most: int = 6) -> str:
     """The same for a run that began without lrplan, whose parameters had the rates `had`."""
     lines = [f"the plan takes over a run at update {step:,}"]
-    if fresh := [p.name for p in era.model.params if not p.frozen and had.keys().isdisjoint(p._names)]:
+    if fresh := [
+        p.name for p in era.model.params if not p.frozen and had.keys().isdisjoint(p._names)
+    ]:
         lines.append(f"new parameters, which start fresh: {some(fresh)}")
     if dropped := [name for name in had if name not in era.model.by_name]:
         lines.append(f"dropped parameters: {some(dropped)}")

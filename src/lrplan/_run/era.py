@@ -94,7 +94,9 @@ class Era:
         if rule not in self._decay_curves:
             plan = self.brief.plan
             owner, path = (plan, ()) if rule == THE_PLAN else (plan.rules[rule], ("rules", rule))
-            self._decay_curves[rule] = self._fit(owner.weight_decay, self.origin, *path, "weight_decay")
+            self._decay_curves[rule] = self._fit(
+                owner.weight_decay, self.origin, *path, "weight_decay"
+            )
         return self._decay_curves[rule]
 
     @functools.cached_property
@@ -211,6 +213,9 @@ class Era:
             for settings in [group.track.settings]
         ]
 
+    def options(self, step: int) -> dict[str, Any]:
+        return self.brief.plan.optimizer.__dict__ | self.scheduled_options(step)
+
     def next_thaw(self, step: int) -> float:
         thaws = (group.track.settings.thaw or 0 for group in self.groups)
         return min((thaw for thaw in thaws if thaw > step), default=math.inf)
@@ -237,7 +242,9 @@ class Era:
             if len(self._selections) > 4096:
                 self._selections.clear()
             self._selections[match] = frozenset(
-                map(self.index_of.__getitem__, self.selected(match)) if match else range(len(self.groups))
+                map(self.index_of.__getitem__, self.selected(match))
+                if match
+                else range(len(self.groups))
             )
         return self._selections[match]
 

@@ -23,7 +23,9 @@ def explain(era: Era, step: int, name: str) -> str:
         return f"{printable(head)}\n  frozen before the plan was bound, and stays so"
     rows = [("group", era.groups[index].label), *_factors(era, param.name, step)]
     rows.append(("rate", f"{era.rate(index, step):.6g} at update {step:,}"))
-    rows.append(("decay", f"{era.decay(index, step):.6g} {_source(era, param.name, 'weight_decay')}"))
+    rows.append(
+        ("decay", f"{era.decay(index, step):.6g} {_source(era, param.name, 'weight_decay')}")
+    )
     if trust := era.groups[index].track.settings.trust:
         rows.append(("trust", f"{flow(trust._asdict())} {_source(era, param.name, 'trust')}"))
     return "\n".join(map(printable, [head, *(f"  {key:<12}{text}" for key, text in rows)]))

@@ -50,7 +50,9 @@ def label_groups(groups: list[Group], plan: Plan, verdicts: Mapping[str, Verdict
         settings = group.track.settings
         fallback = "frozen" if settings.by_user else "/".join(rules_of(group)) or "default"
         group.label = settings.name or fallback
-    _tell_apart(groups, lambda group: "/".join(rules_of(group)) if group.track.settings.name else "")
+    _tell_apart(
+        groups, lambda group: "/".join(rules_of(group)) if group.track.settings.name else ""
+    )
     _tell_apart(groups, depth_of)
     _tell_apart(groups, lambda group: _shared_prefix(group.names))
     taken: set[str] = set()

@@ -11,6 +11,8 @@ _END = ""  # marks a name that is also the prefix of others
 
 def compact(names: Sequence[str], most: int) -> list[str]:
     """At most `most` lines. Where the whole names would take more, their ends are cut to "..."."""
+    if len(names) == 1:
+        return [printable(names[0])]
     tree: Tree = {}
     for name in names:
         node = tree
@@ -36,7 +38,9 @@ def _lines(tree: Tree, depth: int) -> list[str]:
         if segment != _END:
             endings = [""] if _END in below else []
             if below.keys() - {_END}:
-                endings += [f".{line}" for line in _lines(below, depth - 1)] if depth > 1 else ["..."]
+                endings += (
+                    [f".{line}" for line in _lines(below, depth - 1)] if depth > 1 else ["..."]
+                )
             for ending in endings:
                 by_ending.setdefault(ending, []).append(segment)
     return [_braces(segments) + ending for ending, segments in by_ending.items()]

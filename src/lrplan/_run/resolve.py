@@ -58,7 +58,8 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Verdict]:
     for param, won in zip(model.params, winners, strict=True):
         name = param.name
         own_decay = model.decays.get(name) if keeps_decay else None
-        key = (won, depths.get(name), param.frozen, own_decay, model.variants.get(name, 0))
+        own = (own_decay, model.variants.get(name, 0), model.multipliers.get(name, 1.0))
+        key = (won, depths.get(name), param.frozen, *own)
         if key not in known:
             known[key] = _verdict(plan, frame, *key)
         verdicts[name] = known[key]
@@ -73,6 +74,7 @@ def _verdict(
     by_user: bool,
     own_decay: float | None,
     variant: int,
+    own_multiplier: float,
 ) -> Verdict:
     if by_user:
         return Verdict(Settings(by_user=True), (), exponent)
@@ -80,7 +82,7 @@ def _verdict(
     values = dict(plan.rules[i]._rows()[row] for row, i in winners if row != "name")
 
     peak = values.get("lr", 1.0 if isinstance(plan.lr, Phases) else plan.lr)
-    peak *= values.get("lr_mult", 1.0)
+    peak *= values.get("lr_mult", 1.0) * own_multiplier
     if plan.layer_decay and exponent:
         peak *= plan.layer_decay.factor**exponent
 

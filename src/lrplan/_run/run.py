@@ -147,6 +147,13 @@ class Run:
         pairs = zip(era.groups, rates, strict=True)
         return {group.label: rate for group, rate in pairs if not group.track.settings.by_user}
 
+    def _logs(self) -> dict[str, float]:
+        """The rates of the last update, under the keys that trainers log."""
+        line = self._line
+        rates = self.rates(max(line.step - 1, line.horizon))
+        groups = {f"learning_rate/{label}": rate for label, rate in rates.items()}
+        return {"learning_rate": max(rates.values()), **groups}
+
     def trust_ratios(self) -> dict[str, float]:
         """The trust ratio that each parameter got at its last update, by name."""
         return self._binding.trust_ratios()
@@ -182,7 +189,9 @@ class Run:
 
     def scale(self, factor: float, match: str | Sequence[str] | None = None) -> None:
         """Multiply the selected rates from now on. The schedule goes on underneath."""
-        self._adjust(Adjustment(self.step, "scale", _positive(factor, "factor"), self._match(match)))
+        self._adjust(
+            Adjustment(self.step, "scale", _positive(factor, "factor"), self._match(match))
+        )
 
     def set_lr(self, value: float, match: str | Sequence[str] | None = None) -> None:
         """Scale the selected rates so that the highest is `value` at the next update."""
@@ -231,7 +240,9 @@ class Run:
         listed = match if isinstance(match, list | tuple) and match else [match]
         names = self._timeline.era.model.by_name
         with within("match"):
-            return tuple(p if isinstance(p, str) and p in names else parse_pattern(p) for p in listed)
+            return tuple(
+                p if isinstance(p, str) and p in names else parse_pattern(p) for p in listed
+            )
 
     def _adjust(self, adjustment: Adjustment) -> None:
         line = self._timeline

@@ -16,8 +16,8 @@ from lrplan._run.era import Adjustment, Era
 from lrplan._run.groups import Group, Track
 from lrplan._run.plateau import Patience
 from lrplan._run.resolve import Settings
-from lrplan._run.trust import TrustRatio
 from lrplan._run.timeline import Timeline
+from lrplan._run.trust import TrustRatio
 from lrplan._schedules.clock import Clock, Units
 from lrplan._schedules.lengths import parse_total
 
@@ -48,11 +48,14 @@ def dump_brief(brief: Brief) -> dict[str, Any]:
 
 def _dump_model(model: Model) -> dict[str, Any]:
     return {
-        "params": [[p.name, list(p.shape), p.kind, list(p.aliases), p.frozen] for p in model.params],
+        "params": [
+            [p.name, list(p.shape), p.kind, list(p.aliases), p.frozen] for p in model.params
+        ],
         "ordered": model.ordered,
         "algorithm": model.algorithm,
         "decays": dict(model.decays),
         "variants": dict(model.variants),
+        "multipliers": dict(model.multipliers),
     }
 
 
@@ -105,10 +108,13 @@ class _Model(_Stored):
     algorithm: str | None
     decays: dict[str, _Amount]
     variants: dict[str, int]
+    multipliers: dict[str, _Amount]
 
     def restored(self) -> Model:
         params = tuple(Param(*row) for row in self.params)
-        return Model(params, self.ordered, self.algorithm, self.decays, self.variants)
+        return Model(
+            params, self.ordered, self.algorithm, self.decays, self.variants, self.multipliers
+        )
 
 
 class _Group(_Stored):
@@ -151,13 +157,21 @@ class _Era(_Brief):
     groups: list[_Group]
     members: list[_Step]
     adjustments: list[
-        tuple[_Step, Literal["scale", "set_lr", "plateau"], _Factor, tuple[str, ...] | None, float | None]
+        tuple[
+            _Step,
+            Literal["scale", "set_lr", "plateau"],
+            _Factor,
+            tuple[str, ...] | None,
+            float | None,
+        ]
     ]
     event: _Event | None
 
     def restored_with(self, models: list[Model]) -> Era:
         clock = Clock(tuple((since, Units(**units)) for since, units in self.paces))
-        era = Era(self.restored(), models[self.model], clock, self.step, self.origin, self.restarted)
+        era = Era(
+            self.restored(), models[self.model], clock, self.step, self.origin, self.restarted
+        )
         era.blend, era.event = self.blend, self.event and self.event.model_dump()
         era.groups = [group.restored() for group in self.groups]
         for param, index in zip(era.model.params, self.members, strict=True):

@@ -23,10 +23,9 @@ _ROW_NAMES = {"weight_decay": "decay"}
 def table(era: Era, step: int) -> RenderableType:
     of = "" if era.total is None else f" of {era.total:,}"
     trained = size_of(p for p in era.model.params if not era.group_of(p.name).frozen(step))
-    title = (
-        f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {step:,}{of}: "
-        f"training {_size(trained)} of {_size(size_of(era.model.params))} weights"
-    )
+    title = f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {step:,}{of}"
+    if size := size_of(era.model.params):
+        title += f": training {_size(trained) if trained else 0} of {_size(size)} weights"
     drawn = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
     drawn.pad_edge, drawn.collapse_padding = False, True
     drawn.add_column("group, parameters", overflow="fold")
@@ -71,7 +70,11 @@ def _cells(era: Era, indices: list[int], step: int) -> list[Text]:
         Text(_size(size_of(map(era.model.by_name.__getitem__, names)))),
         Text("-" if settings.thaw is None else _range(peaks, "x" if absolute else "")),
         Text("frozen" if frozen else _range(era.rate(index, step) for index in indices)),
-        Text("-" if settings.thaw is None else _range(era.decay(i, max(step, settings.thaw)) for i in indices)),
+        Text(
+            "-"
+            if settings.thaw is None
+            else _range(era.decay(i, max(step, settings.thaw)) for i in indices)
+        ),
         Text("\n".join(_reasons(era, indices, names, step))),
     ]
 
@@ -112,7 +115,7 @@ def _size(count: int) -> str:
     for unit, size in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
         if count >= size:
             return f"{count / size:.1f}{unit}"
-    return str(count)
+    return str(count or "-")
 
 
 def as_text(drawing: RenderableType, width: int = 100) -> str:

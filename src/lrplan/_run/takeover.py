@@ -41,7 +41,9 @@ def next_era(old: Era, step: int, brief: Brief, model: Model, mode: str | None) 
                 ("total",),
             )
         with within("blend"):
-            era.blend = (step, era.frame(era.origin).updates(brief.plan.blend)) if mode else old.blend
+            era.blend = (
+                (step, era.frame(era.origin).updates(brief.plan.blend)) if mode else old.blend
+            )
         _fill(era, _Handover(old, era, mode).carry)
     return era
 
@@ -77,7 +79,9 @@ def _fill(era: Era, course: Callable[[Settings, str], tuple[Track, float]]) -> N
 
 def _report_thaws_that_cannot_happen(era: Era) -> None:
     if any(param.frozen for param in era.model.params):
-        heeded = {index for v in era.verdicts.values() for row, index in v.winners if row == "frozen"}
+        heeded = {
+            index for v in era.verdicts.values() for row, index in v.winners if row == "frozen"
+        }
         for index, rule in enumerate(era.brief.plan.rules):
             if rule.frozen_until and not rule.optional and index not in heeded:
                 warn(

@@ -64,7 +64,9 @@ class Timeline:
         return True
 
     def history(self) -> list[dict[str, Any]]:
-        entries = [{"step": self.horizon, "kind": "merged", "count": self.merged}] * bool(self.merged)
+        entries = [{"step": self.horizon, "kind": "merged", "count": self.merged}] * bool(
+            self.merged
+        )
         for era in self.eras:
             if era.event:
                 event = {**era.event, "changes": list(era.event["changes"])}
@@ -82,7 +84,9 @@ class Timeline:
         patience = self.patience
         if new.overall != old.overall:
             patience = patience._replace(scale=1.0)
-        if getattr(brief.plan.plateau, "mode", None) != getattr(old.brief.plan.plateau, "mode", None):
+        if getattr(brief.plan.plateau, "mode", None) != getattr(
+            old.brief.plan.plateau, "mode", None
+        ):
             patience = Patience(scale=patience.scale)
         return replace(self, eras=[*self.eras, new], patience=patience)
 

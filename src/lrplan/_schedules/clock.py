@@ -127,7 +127,9 @@ class Frame:
         if span.unit != PERCENT:
             return Span(span.amount * self.stretch, span.unit)
         if self.whole is None:
-            raise PlanError(f"{quote(str(span))} is a share of total, which is not given", GIVE_TOTAL)
+            raise PlanError(
+                f"{quote(str(span))} is a share of total, which is not given", GIVE_TOTAL
+            )
         return Span(self.whole.amount * span.amount / 100 * self.stretch, self.whole.unit)
 
     def updates(self, span: Span) -> int:

@@ -128,7 +128,9 @@ class Periodic(Curve):
     shrink: float = 1.0
 
     def at(self, step: Number, xp: Math) -> Number:
-        return self.curve.at(step % self.period, xp) * xp.geometric(self.shrink, step // self.period)
+        return self.curve.at(step % self.period, xp) * xp.geometric(
+            self.shrink, step // self.period
+        )
 
     def ending(self, step: int) -> float:
         cycle = max(step - 1, 0) // self.period

@@ -27,7 +27,9 @@ class Warmup(Formula, name="warmup"):
 
     _positional = ("length", "to")
     _endless = False
-    _advice = {"start": "A warmup begins at 0, or where the phase before ended; `linear` has a start."}
+    _advice = {
+        "start": "A warmup begins at 0, or where the phase before ended; `linear` has a start."
+    }
 
     def _levels(self, frame: Frame, level: float | None) -> dict[str, float]:
         if frame.absolute and "to" not in self.model_fields_set:

@@ -83,7 +83,9 @@ class Formula(Phase):
 
     def value(self, u: Number, xp: Math) -> Number:
         """The value `u` updates into the phase, `u` being an int, an array or a tracer."""
-        raise PlanError(f"{self._name} has no formula", "Give the class a method value(self, u, xp).")
+        raise PlanError(
+            f"{self._name} has no formula", "Give the class a method value(self, u, xp)."
+        )
 
     def _levels(self, frame: Frame, level: float | None) -> dict[str, float]:
         """The fields that depend on where the phase before ended."""

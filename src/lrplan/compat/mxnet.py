@@ -74,7 +74,9 @@ class _MultiFactorScheduler(_Scheduler, name="mxnet.MultiFactorScheduler"):
 
     def _after_warmup(self) -> Curve:
         if list(self.step) != sorted(set(self.step)):
-            raise PlanError(f"{list(self.step)} does not rise", "List each once, in order.", ("step",))
+            raise PlanError(
+                f"{list(self.step)} does not rise", "List each once, in order.", ("step",)
+            )
         levels = (self.base_lr * self.factor**drops for drops in range(len(self.step) + 1))
         return Stairs(tuple(step + 1 for step in self.step), tuple(levels))
 

@@ -10,8 +10,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from lrplan._errors import PlanError, within
-from lrplan._record import Count, NonNegative, Positive, PositiveCount, Real, Whole
+from lrplan._errors import within
+from lrplan._record import NonNegative, Positive, PositiveCount, Real, Whole
 from lrplan._schedules.clock import Clock, Frame, Units
 from lrplan._schedules.curves import Constant, Curve, Shifted, Stairs
 from lrplan._schedules.formulas import check_one_more_value, half_wave
@@ -94,7 +94,9 @@ class _InverseTimeDecay(_Stepped, name="paddle.inverse_time_decay"):
     """`learning_rate / (1 + decay_rate * t/decay_steps)`."""
 
     def _curve(self) -> Curve:
-        return inverse_time(self.learning_rate, self.decay_rate, 1, self.decay_steps, self.staircase)
+        return inverse_time(
+            self.learning_rate, self.decay_rate, 1, self.decay_steps, self.staircase
+        )
 
 
 class _PolynomialDecay(_FromRate, name="paddle.polynomial_decay"):
@@ -143,7 +145,9 @@ class _PiecewiseDecay(Recipe, name="paddle.piecewise_decay"):
 
     def _curve(self) -> Curve:
         check_one_more_value(self.boundaries, self.values)
-        return Stairs(tuple(itertools.accumulate(map(math.ceil, self.boundaries), max)), self.values)
+        return Stairs(
+            tuple(itertools.accumulate(map(math.ceil, self.boundaries), max)), self.values
+        )
 
 
 class _CosineDecay(_FromRate, name="paddle.cosine_decay"):

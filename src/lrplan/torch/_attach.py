@@ -108,7 +108,9 @@ def _check_attachable(optimizer: Any) -> None:
             "The plan replaces the scheduler: build none. To take over its run, load the saved "
             "state into a new optimizer and attach that.",
         )
-    reason = next((why for base, why in _IGNORES_RATES.items() if isinstance(optimizer, base)), None)
+    reason = next(
+        (why for base, why in _IGNORES_RATES.items() if isinstance(optimizer, base)), None
+    )
     if any(g.get("lr") is None or g.get("relative_step") for g in optimizer.param_groups):
         reason = f"this {kind} computes its own rates"
     if reason:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lrplan._errors import PlanError, quote, some
+from lrplan._parameters.param import without_wrappers
 from lrplan._run import stored
 from lrplan._run.run import announce
 from lrplan._run.takeover import algorithm_of, first_era
@@ -24,7 +25,6 @@ from lrplan.torch._algorithms import STATE_KEYS
 from lrplan.torch._driver import COUNT_KEY, DUMMY, Driver, is_real
 from lrplan.torch._groups import RUN_KEY
 from lrplan.torch._layout import conform_state
-from lrplan.torch._names import without_wrappers
 from lrplan.torch._ranks import may_be_distributed
 
 NAMES_KEY = "lrplan_names"
@@ -79,6 +79,9 @@ def _running_keys(driver: Driver) -> list[str]:
 
 def load(driver: Driver, saved: Any) -> None:
     groups = _groups_of(saved)
+    if driver.with_names and NAMES_KEY not in saved:
+        saved = driver.with_names(saved)
+        groups = _groups_of(saved)
     names = _names_of(driver, saved, groups)
     states = _states_by_name(saved, names)
     record = _find_record(driver, saved, groups)
@@ -109,6 +112,7 @@ def load(driver: Driver, saved: Any) -> None:
     driver.approve(line.era, line.step)
     _install(driver, saved, moments)
     driver.primed = False
+    driver.loads += 1
     driver.run._timeline = line
     driver.rewrite()
     _restore_running_keys(driver, groups, names, running)
@@ -127,7 +131,9 @@ def _groups_of(saved: Any) -> list[Mapping[str, Any]]:
         isinstance(saved["state"], Mapping)
         and isinstance(groups, list | tuple)
         and groups
-        and all(isinstance(g, Mapping) and isinstance(g.get("params"), list | tuple) for g in groups)
+        and all(
+            isinstance(g, Mapping) and isinstance(g.get("params"), list | tuple) for g in groups
+        )
         and all(isinstance(key, int | str) for group in groups for key in group["params"])
     ):
         raise stored.damaged("its `state` or its `param_groups` have the wrong form")
@@ -199,7 +205,9 @@ def _lost(past: Timeline, line: Timeline, record: Any, moments: Any) -> str:
         if not param.frozen and param.name in now and not now[param.name].frozen
         if param.name not in stateless and not any(n in moments for n in now[param.name]._names)
     ]
-    if needed := [n for n in missing if line.era.group_of(now[n].name).track.settings.thaw is not None]:
+    if needed := [
+        n for n in missing if line.era.group_of(now[n].name).track.settings.thaw is not None
+    ]:
         raise PlanError(f"the saved moments of {some(needed)} did not arrive", _LOAD_OPTIONS)
     return f"the moments of {some(missing)}, which is frozen, were not loaded" if missing else ""
 
@@ -242,7 +250,11 @@ def _install(driver: Driver, saved: Any, moments: dict[str, dict[str, Any]]) -> 
     names = itertools.chain(*driver.groups.names)
     arranged = {key: value for key, value in saved.items() if key != NAMES_KEY}
     known = {key for group in saved["param_groups"] for key in group["params"]}
-    arranged["state"] = {k: v for k, v in saved["state"].items() if isinstance(k, str) and k not in known and not isinstance(v, Mapping)}
+    arranged["state"] = {
+        k: v
+        for k, v in saved["state"].items()
+        if isinstance(k, str) and k not in known and not isinstance(v, Mapping)
+    }
     arranged["state"].update({i: moments[name] for i, name in enumerate(names) if name in moments})
     arranged["param_groups"] = [{**g, "params": [next(keys) for _ in g["params"]]} for g in groups]
     try:
@@ -257,7 +269,9 @@ def _install(driver: Driver, saved: Any, moments: dict[str, dict[str, Any]]) -> 
             conform_state(weight, optimizer.state.get(weight, {}))
 
 
-def _restore_running_keys(driver: Driver, groups: Any, names: dict[Any, str], keys: list[str]) -> None:
+def _restore_running_keys(
+    driver: Driver, groups: Any, names: dict[Any, str], keys: list[str]
+) -> None:
     home = {names[key]: group for group in groups for key in group["params"]}
     for members, group in zip(driver.groups.names, driver.optimizer.param_groups, strict=True):
         source = next((home[name] for name in members if name in home), groups[0])

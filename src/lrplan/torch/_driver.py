@@ -44,6 +44,9 @@ class Driver(Binding):
         self.joining: dict[str, Tensor] = {}
         self.edits: AgreedEdits | None = None
         self.plan_defaults: Mapping[str, Any] = {}
+        # Set by a trainer that can tell the names of a stock checkpoint's parameters.
+        self.with_names: Callable[[Any], Any] | None = None
+        self.loads = 0
         self.first_values = dict(self.optimizer.param_groups[0], params=None)
         self.primed = False  # by a distributed checkpoint's dummy step, since the last real one
         self._inspected = self._told_of_unfreezing = self._reached_frozen = False
@@ -65,7 +68,9 @@ class Driver(Binding):
         """The tensors in the groups, each with its layers if the model still holds it."""
         held = self.modules.entries()
         return {
-            name: held[name] if name in held and held[name].tensor is tensor else Entry(tensor, [name])
+            name: held[name]
+            if name in held and held[name].tensor is tensor
+            else Entry(tensor, [name])
             for name, tensor in self.groups.named_tensors()
         }
 
@@ -82,11 +87,19 @@ class Driver(Binding):
                     ("optimizer",),
                 )
             if "weight_decay" not in first and any(each.decay for each in planned):
-                raise PlanError(f"cannot be honoured, as {mine} has none", "Remove it.", ("weight_decay",))
-            if any(each.trust for each in planned) and (first.get("maximize") or self.needs_closure):
-                raise PlanError("does not go with maximize, or with LBFGS", "Remove it.", ("trust",))
+                raise PlanError(
+                    f"cannot be honoured, as {mine} has none", "Remove it.", ("weight_decay",)
+                )
+            if any(each.trust for each in planned) and (
+                first.get("maximize") or self.needs_closure
+            ):
+                raise PlanError(
+                    "does not go with maximize, or with LBFGS", "Remove it.", ("trust",)
+                )
             if self.needs_closure and len(planned) > 1:
-                raise PlanError("LBFGS takes one group only", "Give all parameters the same settings.")
+                raise PlanError(
+                    "LBFGS takes one group only", "Give all parameters the same settings."
+                )
         self._check_thaws(era)
 
     def _check_thaws(self, era: Era) -> None:
@@ -233,7 +246,10 @@ class Driver(Binding):
     def after_update(self) -> None:
         self.run._timeline.step += 1
         try:
-            if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
+            if (
+                self.optimizer._optimizer_step_pre_hooks
+                or self.optimizer._optimizer_step_post_hooks
+            ):
                 self.groups.check_untouched()
         finally:
             self.push()

@@ -84,7 +84,9 @@ def find(
 def _ratios(driver: Driver) -> list[float]:
     era, step = driver.run._era_at(None)
     if driver.needs_closure:
-        raise PlanError("LBFGS searches for its own step", "Use the range test with another optimizer.")
+        raise PlanError(
+            "LBFGS searches for its own step", "Use the range test with another optimizer."
+        )
     peak = era.brief.plan.lr if isinstance(era.brief.plan.lr, float) else 1.0
     groups = [era.groups[index] for index in driver.groups.indices]
     peak = peak or max(group.track.settings.peak for group in groups)

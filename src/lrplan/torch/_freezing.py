@@ -73,7 +73,9 @@ def may_skip_backward(entry: Entry, for_good: bool) -> bool:
 def needs_input_gradients(modules: Iterable[nn.Module]) -> bool:
     """Reentrant checkpointing trains a block only if its input requires a gradient."""
     for layer in (layer for module in modules for layer in module.modules()):
-        function = vars(layer).get("_gradient_checkpointing_func") or vars(layer).get("checkpoint_fn")
+        function = vars(layer).get("_gradient_checkpointing_func") or vars(layer).get(
+            "checkpoint_fn"
+        )
         if getattr(function, "keywords", {}).get("use_reentrant"):
             return True
     return False

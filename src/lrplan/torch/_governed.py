@@ -114,7 +114,9 @@ def _join(driver: Driver, group: dict[str, Any]) -> None:
         )
     given = group.get("params", ())
     if "param_names" in group:
-        given = list(zip(group["param_names"], [given] if torch.is_tensor(given) else given, strict=True))
+        given = list(
+            zip(group["param_names"], [given] if torch.is_tensor(given) else given, strict=True)
+        )
     try:
         entries = entries_of(parts_of(given))
     except PlanError as mistake:
@@ -130,10 +132,16 @@ def _join(driver: Driver, group: dict[str, Any]) -> None:
         in_the_model = name in held and held[name].tensor is entry.tensor
         params[name] = (held[name] if in_the_model else entry).param()
     # In the model's order, so that layer decay places them as it will on resume.
-    ordered = [*(name for name in held if name in params), *params] if held.keys() >= params.keys() else params
+    ordered = (
+        [*(name for name in held if name in params), *params]
+        if held.keys() >= params.keys()
+        else params
+    )
     driver.joining = {name: entry.tensor for name, entry in entries.items()}
     try:
-        driver.run._joined_by(replace(model, params=tuple(params[n] for n in dict.fromkeys(ordered))))
+        driver.run._joined_by(
+            replace(model, params=tuple(params[n] for n in dict.fromkeys(ordered)))
+        )
     finally:
         driver.joining = {}
 

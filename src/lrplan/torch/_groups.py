@@ -63,7 +63,9 @@ class Groups:
             group = _copy_of(live[source]) if source in reused else live[source]
             reused.add(source)
             self._own_options.setdefault(planned.track.settings.variant, read_options(group))
-            group.update({"params": [tensors[name] for name in planned.names], "name": planned.label})
+            group.update(
+                {"params": [tensors[name] for name in planned.names], "name": planned.label}
+            )
             # Distributed checkpoints restore only the keys that live groups have.
             group[RUN_KEY] = ""
             group.pop("param_names", None)

@@ -39,7 +39,9 @@ def conform_state(weight: Tensor, state: dict[str, Any]) -> None:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return span == tensor.numel() or not tensor.numel()
 
 

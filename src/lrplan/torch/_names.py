@@ -10,7 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lrplan._errors import PlanError, quote
-from lrplan._parameters.param import WRAPPER_SEGMENTS, Param, guess_kind, kind_in_layer
+from lrplan._parameters.param import (
+    WRAPPER_SEGMENTS,
+    Param,
+    guess_kind,
+    kind_in_layer,
+    without_wrappers,
+)
 
 NamedModel = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
 
@@ -37,16 +43,14 @@ class Entry:
         return Param(self.names[0], self.tensor.shape, kind, self.names[1:], frozen)
 
 
-def without_wrappers(name: str) -> str:
-    return ".".join(segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS)
-
-
 def parts_of(model: Any) -> list[tuple[str, Any]]:
     """The modules and tensors that were given, each with its prefix."""
     if isinstance(model, nn.Module):
         return [("", model)]
     listed = model.items() if isinstance(model, Mapping) else model
-    parts = list(listed) if isinstance(listed, Iterable) and not isinstance(model, Tensor) else [None]
+    parts = (
+        list(listed) if isinstance(listed, Iterable) and not isinstance(model, Tensor) else [None]
+    )
     for part in parts:
         named = isinstance(part, tuple) and len(part) == 2 and isinstance(part[0], str)
         if not named or not isinstance(part[1], Tensor | nn.Module):
@@ -87,11 +91,19 @@ def _walk(prefix: str, part: Any) -> Iterator[tuple[str, Tensor, nn.Module | Non
     for attribute, tensor in part._parameters.items():
         if tensor is not None:
             yield _joined(prefix, attribute), tensor, part, attribute
-    wraps = isinstance(part, nn.DataParallel | nn.parallel.DistributedDataParallel)
     for segment, child in part._modules.items():
         if child is not None:
-            added = segment in WRAPPER_SEGMENTS or (wraps and segment == "module")
-            yield from _walk(prefix if added else _joined(prefix, segment), child)
+            yield from _walk(prefix if _wraps(part, segment) else _joined(prefix, segment), child)
+
+
+def _wraps(module: nn.Module, segment: str) -> bool:
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return segment in WRAPPER_SEGMENTS or (parallel and segment == "module")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((c for name, c in module.named_children() if _wraps(module, name)), None)
+    return module if inner is None else unwrapped(inner)
 
 
 def _joined(prefix: str, segment: str) -> str:

@@ -24,7 +24,14 @@ SHAPED_LIKE_THE_WEIGHT = {
     "sum",
 }
 # Keys of groups that differ between versions of torch, or say nothing of the algorithm.
-_INCIDENTAL = {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
+_INCIDENTAL = {
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+    "maximize",
+    "decoupled_weight_decay",
+}
 _BY_ATTACH = (
     "Build the optimizer as that run did, load the checkpoint into it, and call "
     "lrplan.torch.attach(optimizer, model, plan{})."
@@ -38,7 +45,9 @@ def no_names() -> PlanError:
     )
 
 
-def count_of(states: Iterable[Mapping[str, Any]], groups: Iterable[Mapping[str, Any]]) -> int | None:
+def count_of(
+    states: Iterable[Mapping[str, Any]], groups: Iterable[Mapping[str, Any]]
+) -> int | None:
     """The updates that an optimizer has applied, if it counts them."""
     counts = [int(holder["step"]) for holder in (*states, *groups) if "step" in holder]
     return max(counts, default=None)
@@ -49,7 +58,6 @@ def take_over(
     groups: list[Mapping[str, Any]],
     names: dict[Any, str],
     moments: dict[str, dict[str, Any]],
-    step: int | None = None,
 ) -> tuple[Timeline, str]:
     run, live = driver.run, driver.optimizer.param_groups[0]
     mine = plan_name(driver.stock, live)
@@ -64,8 +72,10 @@ def take_over(
         )
     if not run._model.by_name.keys() & set(names.values()):
         fix = f"The model's look like {some(run._model.by_name)}. {_BY_ATTACH.format('')}"
-        raise PlanError(f"none of the checkpoint's names, such as {some(names.values())}, is known", fix)
-    step = count_of(moments.values(), groups) if step is None else step
+        raise PlanError(
+            f"none of the checkpoint's names, such as {some(names.values())}, is known", fix
+        )
+    step = count_of(moments.values(), groups)
     if step is None and (moments or mine == "sgd"):
         reason = "this checkpoint does not say how many updates were applied"
         raise PlanError(reason, _BY_ATTACH.format(", step=..."))

@@ -1,0 +1,1 @@
+"""The `lrplan` command: parse, call the library, draw."""

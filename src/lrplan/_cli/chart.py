@@ -1,0 +1,35 @@
+"""A run's highest rate as a small chart for the terminal."""
+
+from __future__ import annotations
+
+import bisect
+
+from lrplan._run.run import Run
+from lrplan._run.sampling import last_step, sample, steps_to_draw
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII = "  ..--==#"
+_ROWS = 5
+_MARGIN = 10
+
+
+def chart(run: Run, width: int, ascii_only: bool) -> str:
+    line = run._timeline
+    columns, end = max(min(width, 80) - _MARGIN - 1, 10), last_step(line)
+    steps = steps_to_draw(line, 2 * columns)
+    series = sample(line, [group.names[0] for group in line.era.groups], steps)
+    highest = [max(rate or 0.0 for rate in rates) for rates in zip(*series, strict=True)]
+    edges = [steps[0] + (end - steps[0]) * column // columns for column in range(columns + 1)]
+    # Each column shows the most that it spans, so that no short peak is missed.
+    firsts = [bisect.bisect_right(steps, edge) - 1 for edge in edges]
+    bars = [max(highest[a : max(b, a + 1)]) for a, b in zip(firsts, firsts[1:], strict=False)]
+    top, blocks = max(bars), _ASCII if ascii_only else _BLOCKS
+    eighths = [round(bar / (top or 1) * 8 * _ROWS) for bar in bars]
+    lines = ["highest rate, by update"]
+    for row in reversed(range(_ROWS)):
+        label = f"{top:.3g}" if row == _ROWS - 1 else "0" if row == 0 else ""
+        drawn = "".join(blocks[min(max(height - 8 * row, 0), 8)] for height in eighths)
+        lines.append(f"{label:>{_MARGIN - 1}} {drawn}".rstrip())
+    first = f"{steps[0]:,}"
+    lines.append(" " * _MARGIN + first + f"{end:,}".rjust(columns - len(first)))
+    return "\n".join(lines)

@@ -1,0 +1,158 @@
+"""The picture of runs: a curve for each group, above a map of layers by steps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lrplan._errors import require
+from lrplan._parameters.param import natural_order
+from lrplan._plot.figure import Destination, literal, new_figure, save
+from lrplan._run.names import compact
+from lrplan._run.sampling import last_step, sample, steps_to_draw
+from lrplan._run.timeline import Timeline
+
+_MOST_LABELS = 20
+_MOST_IN_LEGEND = 8
+_FROZEN = "#d9d9d9"
+
+
+class _Drawn(NamedTuple):
+    title: str
+    line: Timeline
+    steps: list[int]
+    labels: list[str]
+    rates: Any  # rows by steps, with NaN where frozen
+
+
+def draw(runs: Sequence[tuple[str, Timeline]], path: Destination) -> Any:
+    require("matplotlib", extra="plot")
+    drawn = [_sampled(title, line) for title, line in runs]
+    heights = [3.0, *(min(0.7 + 0.19 * len(each.labels), 4.2) for each in drawn)]
+    figure = new_figure(9.5, sum(heights) + 0.6)
+    top, *maps = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    _curves(top, drawn)
+    _heat_maps(figure, maps, drawn)
+    maps[-1].set_xlabel("update")
+    top.set_xlim(min(each.steps[0] for each in drawn), max(last_step(each.line) for each in drawn))
+    return save(figure, path)
+
+
+def _sampled(title: str, line: Timeline) -> _Drawn:
+    """One row for each distinct course that a parameter's rate takes, the deepest first."""
+    era = line.era
+    courses: dict[tuple[int | None, ...], list[str]] = {}
+    names = [param.name for param in era.model.params]
+    for name in names if era.model.ordered else sorted(names, key=natural_order):
+        courses.setdefault(tuple(each.index_of.get(name) for each in line.eras), []).append(name)
+    steps = steps_to_draw(line, 400)
+    rows: dict[tuple[float | None, ...], list[str]] = {}
+    firsts = [members[0] for members in courses.values()]
+    for members, rates in zip(courses.values(), sample(line, firsts, steps), strict=True):
+        rows.setdefault(tuple(rates), []).extend(members)
+    ordered = list(rows.items())
+    if era.brief.plan.layer_decay and not era.model.ordered:
+        ordered.sort(key=lambda row: -(era.verdicts[row[1][0]].exponent or 0))
+    labels = [
+        era.group_of(members[0]).track.settings.name or _label(members) for _, members in ordered
+    ]
+    import numpy as np
+
+    return _Drawn(title, line, steps, labels, np.array([rates for rates, _ in ordered], float))
+
+
+def _label(names: list[str]) -> str:
+    for most in (1, 2):
+        lines = compact(names, most)
+        if len(text := ", ".join(lines)) <= 44:
+            return text
+    shared = os.path.commonprefix([name.split(".") for name in names])
+    return ".".join(shared) + "..." if shared else f"{names[0].split('.')[0]}... and others"
+
+
+def _curves(axes: Any, drawn: list[_Drawn]) -> None:
+    import matplotlib
+    import numpy as np
+
+    legend = []
+    for number, each in enumerate(drawn):
+        count = len(each.labels)
+        for row, (label, rates) in enumerate(zip(each.labels, each.rates, strict=True)):
+            if len(drawn) > 1:
+                color: Any = f"C{number}"
+            elif count <= _MOST_IN_LEGEND:
+                color = f"C{row}"
+            else:
+                color = matplotlib.colormaps["plasma"](0.85 * row / (count - 1))
+            [curve] = axes.plot(
+                each.steps, rates, color=color, linewidth=1.5 if count < 30 else 0.7
+            )
+            if len(drawn) > 1:
+                legend += [(curve, each.title)] * (row == 0)
+            elif row in _spread(count, _MOST_IN_LEGEND) and not np.isnan(rates).all():
+                legend.append((curve, label))
+    legend += _mark_changes(axes, drawn)
+    peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()]
+    if peaks and max(peaks) > 50 * min(peaks):
+        axes.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 2))
+    else:
+        axes.set_ylim(bottom=0)
+    axes.set_ylabel("learning rate")
+    axes.grid(alpha=0.3)
+    axes.set_title(literal(drawn[0].title, 80) if len(drawn) == 1 else "", loc="left", fontsize=10)
+    # Labels are set afterwards, as a legend hides any that begins with an underscore.
+    shown = axes.legend([h for h, _ in legend], ["-"] * len(legend), fontsize=7, loc="upper right")
+    for text, (_, label) in zip(shown.get_texts(), legend, strict=True):
+        text.set_text(literal(label))
+
+
+def _mark_changes(axes: Any, drawn: list[_Drawn]) -> list[tuple[Any, str]]:
+    marks = {}
+    for each in drawn:
+        history = each.line.history()
+        steps = {
+            "plan changed": [e["step"] for e in history if e["kind"] == "change"],
+            "adjusted": [e["step"] for e in history if e["kind"] in ("scale", "set_lr")],
+            "saved": [each.line.step] * bool(each.line.step),
+        }
+        for (label, at), style in zip(steps.items(), ("--", ":", "-"), strict=True):
+            if at:
+                height = 1 if len(at) <= 30 else 0.04  # many would hide the curves
+                across = axes.get_xaxis_transform()
+                marks[label] = axes.vlines(
+                    at, 0, height, "0.25", style, transform=across, linewidth=0.9
+                )
+    return [(handle, label) for label, handle in marks.items()]
+
+
+def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
+    import numpy as np
+    from matplotlib.colors import LogNorm
+
+    every = np.concatenate([each.rates.ravel() for each in drawn])
+    positive = every[every > 0] if (every > 0).any() else np.ones(1)
+    peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()] or [1]
+    scale = LogNorm(min(max(positive.min(), min(peaks) / 100), positive.max() / 2), positive.max())
+    for axes, each in zip(maps, drawn, strict=True):
+        count = len(each.labels)
+        edges = [*each.steps, max(last_step(each.line), each.steps[-1] + 1)]
+        values = np.ma.masked_invalid(np.maximum(each.rates, scale.vmin))
+        mesh = axes.pcolormesh(edges, np.arange(count + 1), values, norm=scale, rasterized=True)
+        axes.set(facecolor=_FROZEN, ylim=(count, 0))
+        rows = _spread(count, _MOST_LABELS)
+        axes.set_yticks(
+            [row + 0.5 for row in rows], [literal(each.labels[r]) for r in rows], fontsize=7
+        )
+        _mark_changes(axes, [each])
+        title = [literal(each.title, 60)] * (len(drawn) > 1) + ["grey: frozen"] * bool(
+            values.mask.any()
+        )
+        axes.set_title("; ".join(title), loc="left", fontsize=8)
+    figure.colorbar(mesh, ax=maps, label="learning rate", pad=0.01, aspect=25)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    if count <= most:
+        return list(range(count))
+    return [round(index * (count - 1) / (most - 1)) for index in range(most)]

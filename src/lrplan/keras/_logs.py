@@ -1,0 +1,24 @@
+"""Rates in the logs of `fit`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from lrplan._errors import PlanError
+from lrplan.keras._optimizer import planned_optimizer_of
+
+
+class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
+    """Adds the rates of each epoch's last update to its logs. List it before any logger.
+
+    `learning_rate` is the highest, and each group has `learning_rate/<label>`.
+    """
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        optimizer = planned_optimizer_of(self.model)
+        if optimizer is None:
+            raise PlanError("the model obeys no plan", "Compile it with lrplan.keras.optimizer.")
+        if logs is not None:
+            logs.update(optimizer.run._logs())

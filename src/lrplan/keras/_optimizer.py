@@ -1,0 +1,252 @@
+"""`lrplan.keras.optimizer`."""
+
+from __future__ import annotations
+
+import json
+import types
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from lrplan._errors import PlanError, some, warn
+from lrplan._plan.plan import PlanSource
+from lrplan._run import by_name, stored, updates
+from lrplan._run.brief import TotalLike
+from lrplan._run.rows import Rows, rows_at
+from lrplan._run.run import Run, announce
+from lrplan.keras._link import Link
+from lrplan.keras._names import describe
+
+_KERAS_OPTIONS = (
+    "clipnorm",
+    "clipvalue",
+    "global_clipnorm",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+    "name",
+)
+_ARRAYS = types.SimpleNamespace(
+    **{
+        name: getattr(ops, name) for name in ("sqrt", "where", "minimum", "maximum", "expm1", "log")
+    },
+    norm=lambda x: ops.sqrt(ops.sum(x * x)),
+)
+
+
+def optimizer(
+    model: Any,
+    plan: PlanSource,
+    total: TotalLike = None,
+    *,
+    updates_per_epoch: float | None = None,
+    samples_per_update: float | None = None,
+    tokens_per_update: float | None = None,
+    **options: Any,
+) -> PlannedOptimizer:
+    """The plan's optimizer over a built model, for `model.compile`.
+
+    `options` are Keras's own: `clipnorm`, `clipvalue`, `global_clipnorm`,
+    `gradient_accumulation_steps`, `loss_scale_factor` and `name`.
+    """
+    if unknown := [key for key in options if key not in _KERAS_OPTIONS]:
+        fix = f"Beside the plan it takes: {', '.join(_KERAS_OPTIONS)}."
+        raise PlanError(f"lrplan.keras.optimizer cannot honour {some(unknown)}", fix)
+    # In a loaded model every layer looks named by the user, so its optimizer knows best.
+    earlier = planned_optimizer_of(model)
+    described, variables = describe(model, earlier._name_by_variable() if earlier else {})
+    run = Run(
+        plan,
+        described,
+        total,
+        updates_per_epoch=updates_per_epoch,
+        samples_per_update=samples_per_update,
+        tokens_per_update=tokens_per_update,
+    )
+    name_of = {id(variable): name for name, variable in variables.items()}
+    planned = PlannedOptimizer(run, [name_of[id(v)] for v in model.trainable_variables], **options)
+    planned.build(model.trainable_variables)
+    planned._link.model = weakref.ref(model)
+    return planned
+
+
+def planned_optimizer_of(model: Any) -> PlannedOptimizer | None:
+    found = getattr(model, "optimizer", None)
+    found = getattr(found, "inner_optimizer", found)
+    return found if isinstance(found, PlannedOptimizer) else None
+
+
+@keras.saving.register_keras_serializable("lrplan")
+class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+    def __init__(self, run: Run, names: list[str], **options: Any) -> None:
+        if keras.backend.backend() not in ("jax", "torch"):
+            fix = "Set KERAS_BACKEND to jax or torch."
+            raise PlanError(f"the {keras.backend.backend()} backend is not supported", fix)
+        super().__init__(learning_rate=_not_used, **options)
+        self.run = run
+        self._link = Link(self, names)
+
+    def build(self, variables: Any) -> None:
+        if self.built:
+            return
+        params, names = self.run._model.by_name, self._link.names
+        if [tuple(v.shape) for v in variables] != [params[name].shape for name in names]:
+            raise PlanError(
+                "these are not the weights that the plan was bound to", "Bind it again."
+            )
+        super().build(variables)
+        self._step = self.add_variable((), dtype="int32", name="step")
+        self._counts = self.add_variable((len(names),), dtype="int32", name="counts")
+        self._factors = self.add_variable((len(names),), "ones", "float32", name="factors")
+        self._ratios = self.add_variable((len(names),), "ones", "float32", name="ratios")
+        self._keys = updates.moment_names(self.run.plan.optimizer)
+        self._moments = [self.add_optimizer_variables(variables, key) for key in self._keys]
+        self.run._binding = self._link
+        self._link.push()
+
+    def _name_by_variable(self) -> dict[int, str]:
+        return dict(zip(map(id, self._trainable_variables), self._link.names, strict=False))
+
+    def _rows(self) -> Rows:
+        step, era = self._step.value, self.run._timeline.era
+        if keras.backend.backend() == "jax":
+            return rows_at(era, self._link.names, step)
+        on_the_host = rows_at(era, self._link.names, np.array([int(step)]))
+        return keras.tree.map_structure(ops.convert_to_tensor, _as_float32(on_the_host))  # type: ignore[no-any-return]
+
+    @property
+    def learning_rate(self) -> Any:
+        """The highest rate of the next update."""
+        rows = self._rows()
+        return ops.max(ops.where(rows.training, rows.rates * self._factors, 0.0))
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        raise PlanError(
+            "the plan decides this optimizer's rates",
+            "Remove LearningRateScheduler and ReduceLROnPlateau. In a callback, use "
+            "self.model.optimizer.run: set_lr(value), scale(factor), observe(metric) or change(plan).",
+        )
+
+    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
+        era, rows, names = self.run._timeline.era, self._rows(), self._link.names
+        planned = era.brief.plan.optimizer
+        options = planned.__dict__ | {key: ops.reshape(v, ()) for key, v in rows.options.items()}
+        debias = updates.debiasing(planned, options, ops.cast(self._counts + 1, "float32"), _ARRAYS)
+        rates, ratios = rows.rates * self._factors, list(ops.unstack(self._ratios.value))
+        reached = np.zeros(len(names), bool)
+        for grad, variable in zip(grads, variables, strict=True):
+            row = self._get_variable_index(variable)
+            settings = era.group_of(names[row]).track.settings
+            if settings.thaw is None:
+                continue
+            reached[row] = True
+            decay = rows.decays[row] if settings.decay else None
+            trusts = [(None, settings.trust)] if settings.trust else []
+            turn = updates.Turn(rates[row], decay, [each[row] for each in debias], trusts)
+            slots = {key: each[row] for key, each in zip(self._keys, self._moments, strict=True)}
+            weight = _widened(variable.value)
+            moments = {key: _widened(slot.value) for key, slot in slots.items()}
+            change, moments, ratio = updates.update(
+                planned, options, turn, weight, _widened(grad), moments, _ARRAYS
+            )
+            for slot, value in [
+                (variable, weight + change),
+                *((slots[k], moments[k]) for k in slots),
+            ]:
+                value = ops.cast(value, slot.dtype)
+                slot.assign(
+                    ops.where(rows.training[row], value, slot.value) if settings.thaw else value
+                )
+            if ratio is not None:
+                ratios[row] = ops.cast(ratio, "float32")
+        moved = ops.logical_and(rows.training, reached)
+        self._ratios.assign(ops.where(moved, ops.stack(ratios), self._ratios))
+        self._counts.assign_add(ops.cast(moved, "int32"))
+        self._step.assign_add(1)
+
+    def get_config(self) -> dict[str, Any]:
+        options = {key: getattr(self, key) for key in _KERAS_OPTIONS}
+        return {
+            "run": json.dumps(self.run.state_dict()),
+            "names": list(self._link.names),
+            **options,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> PlannedOptimizer:
+        options = dict(config)
+        return cls(Run._of(stored.restore(json.loads(options.pop("run")))), **options)
+
+    def _others(self) -> dict[str, Any]:
+        """The variables of gradient accumulation, by name."""
+        accumulated = zip(
+            self._link.names, getattr(self, "_accumulated_gradients", ()), strict=False
+        )
+        return dict(accumulated)
+
+    def save_own_variables(self, store: Any) -> None:
+        self._link.synchronise()
+        names = self._link.names
+        moments = {
+            name: {
+                key: each[row].numpy() for key, each in zip(self._keys, self._moments, strict=True)
+            }
+            for row, name in enumerate(names)
+        }
+        for name, variable in self._others().items():
+            moments[name]["accumulated"] = variable.numpy()
+        counts = dict(zip(names, self._counts.numpy().tolist(), strict=True))
+        flat = by_name.flatten(self.run, counts, moments)
+        flat[by_name.RUN_KEY] = np.frombuffer(flat[by_name.RUN_KEY].encode(), np.uint8)
+        flat["pending"] = np.array(
+            int(self._iterations.numpy()) % (self.gradient_accumulation_steps or 1)
+        )
+        for key, array in flat.items():
+            store[key] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        if by_name.RUN_KEY not in store.keys():  # noqa: SIM118 - a store is no mapping
+            if len(store.keys()):
+                warn(
+                    "the file's optimizer is not lrplan's, and its state has no names to match: it "
+                    "is not loaded. To go on from its count, call optimizer.run.advance(n)."
+                )
+            return
+        text = np.array(store[by_name.RUN_KEY]).tobytes().decode()
+        loaded = by_name.unflatten(self.run, text, store)
+        self.run._adopt(loaded.line)
+        names, steps = self._link.names, self.gradient_accumulation_steps or 1
+        pending = int(np.array(store["pending"]))
+        slots = [
+            (n, k, each[row])
+            for k, each in zip(self._keys, self._moments, strict=True)
+            for row, n in enumerate(names)
+        ]
+        slots += [
+            (n, "accumulated" if pending < steps else "", v) for n, v in self._others().items()
+        ]
+        for name, key, slot in slots:
+            saved = loaded.moments.get(name, {}).get(key)
+            slot.assign(ops.zeros_like(slot) if saved is None else np.array(saved))
+        self._counts.assign([loaded.counts.get(name, 0) for name in names])
+        self._iterations.assign(loaded.line.step * steps + (pending if pending < steps else 0))
+        announce(loaded.news)
+
+
+def _not_used() -> float:
+    raise NotImplementedError  # `learning_rate` is overridden; this only keeps Keras from storing one
+
+
+def _widened(array: Any) -> Any:
+    return (
+        array
+        if keras.backend.standardize_dtype(array.dtype) == "float64"
+        else ops.cast(array, "float32")
+    )
+
+
+def _as_float32(rows: Rows) -> Any:
+    return keras.tree.map_structure(lambda a: a if a.dtype == bool else a.astype("float32"), rows)

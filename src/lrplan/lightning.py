@@ -1,0 +1,76 @@
+"""A plan in charge of a LightningModule's optimizer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from lrplan._errors import PlanError, require
+
+require("torch", extra="lightning")
+
+import lrplan.torch  # noqa: E402
+from lrplan._plan.plan import PlanSource, load  # noqa: E402
+from lrplan._run.brief import TotalLike  # noqa: E402
+from lrplan.torch._governed import Governed  # noqa: E402
+from lrplan.torch._names import NamedModel  # noqa: E402
+
+__all__ = ["optimizer"]
+
+
+def optimizer(
+    module: Any,
+    plan: PlanSource,
+    model: NamedModel | None = None,
+    *,
+    total: TotalLike = None,
+    updates_per_epoch: float | None = None,
+    samples_per_update: float | None = None,
+    tokens_per_update: float | None = None,
+    watch: bool = False,
+) -> Governed:
+    """An optimizer to return from `configure_optimizers`, over the module or its part `model`.
+
+    The trainer supplies `total` and the units that are not given, all but tokens.
+    """
+    plan = load(plan)
+    trainer = getattr(module, "_trainer", None)
+    if trainer is None:
+        raise PlanError("the module has no trainer yet", "Call this in `configure_optimizers`.")
+    if "deepspeed" in type(trainer.strategy).__name__.lower():
+        raise PlanError(
+            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot obey a plan",
+            "Shard with ModelParallelStrategy (FSDP2) instead.",
+        )
+    supplied = _supplied_by(trainer, module.automatic_optimization or model is None)
+    return lrplan.torch.optimizer(
+        module if model is None else model,
+        plan,
+        supplied.get("total") if total is None and plan.total is None else total,
+        updates_per_epoch=supplied.get("epoch") if updates_per_epoch is None else updates_per_epoch,
+        samples_per_update=supplied.get("batch")
+        if samples_per_update is None
+        else samples_per_update,
+        tokens_per_update=tokens_per_update,
+        watch=watch,
+    )
+
+
+def _supplied_by(trainer: Any, is_only_optimizer: bool) -> dict[str, int]:
+    """What the trainer knows for certain. A plan that needs more asks for it."""
+    if any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks):
+        return {}
+    supplied = {}
+    estimate = trainer.estimated_stepping_batches
+    if trainer.train_dataloader is None:
+        trainer.fit_loop.setup_data()
+    # `max_steps` counts the steps of all optimizers together.
+    if 0 < estimate < math.inf and (is_only_optimizer or trainer.max_steps == -1):
+        supplied["total"] = int(estimate)
+    accumulated = trainer.accumulate_grad_batches
+    if 0 < trainer.num_training_batches < math.inf:
+        supplied["epoch"] = math.ceil(trainer.num_training_batches / accumulated)
+    if size := getattr(trainer.train_dataloader, "batch_size", None):
+        replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        supplied["batch"] = size * accumulated * replicas
+    return supplied

@@ -1,0 +1,154 @@
+"""The state of a planned transformation, and the run that it carries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from lrplan._errors import PlanError
+from lrplan._run import packed
+from lrplan._run.run import Binding, Run
+from lrplan._run.timeline import Timeline
+from lrplan.optax._names import is_box, unboxed
+
+
+class PlanState(NamedTuple):
+    """Its structure depends on the parameters and the algorithm alone. Vectors have a row each."""
+
+    step: Any
+    count: Any  # each row's own updates, so that a thawed one gets Adam's first step
+    factor: Any  # the adjustments
+    peak: Any  # under which they were made
+    ratio: Any  # the last trust ratios
+    marks: Any  # see Marks
+    record: Any  # the run's state, compressed into a buffer of fixed size
+    moments: dict[str, Any]
+
+
+class Marks(NamedTuple):
+    plan: Any  # the fingerprint of the plan in the record
+    course: Any  # that of its era, where a restart, a blend or the like has shaped it; or 0
+    updated_by: Any  # that of the plan that made the last update
+    since: Any  # the first update that it made
+
+
+def row_names(line: Timeline) -> list[str]:
+    return [param.name for param in line.era.model.params]
+
+
+def factors(line: Timeline, names: Sequence[str]) -> list[float]:
+    return [line.era.group_of(name).factor for name in names]
+
+
+def timeline_of(record: Any, step: Any) -> Timeline:
+    return packed.unpack(np.asarray(unboxed(record)).astype(np.uint8).tobytes(), int(unboxed(step)))
+
+
+def record_of(line: Timeline) -> Any:
+    return np.frombuffer(packed.pack(line), np.uint8)
+
+
+def replaced(old: Any, values: Any) -> Any:
+    """New values with the old array's type and place, so that nothing is compiled again."""
+
+    def like(array: Any) -> Any:
+        new = (
+            values.astype(array.dtype)
+            if isinstance(values, jax.Array)
+            else np.asarray(values, array.dtype)
+        )
+        if getattr(array, "committed", False):
+            return jax.device_put(new, array.sharding)
+        return jax.numpy.array(new)
+
+    return jax.tree.map(like, old)
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, PlanState)
+
+
+def only_state(tree: Any) -> PlanState:
+    tree = getattr(tree, "opt_state", tree)
+    found = [node for node in jax.tree.leaves(tree, is_leaf=_is_ours) if _is_ours(node)]
+    if len(found) > 1:
+        raise PlanError(f"this state holds {len(found)} plans", "Pass the part that holds one.")
+    if not found:
+        raise PlanError(
+            "this is not the state of lrplan.optax.optimizer",
+            "Pass the optimizer's state, a TrainState or an nnx.Optimizer. For a stock state, or "
+            "one restored without a target, call lrplan.optax.resume first.",
+        )
+    return found[0]  # type: ignore[no-any-return]
+
+
+def with_state(tree: Any, state: PlanState) -> Any:
+    return jax.tree.map(lambda node: state if _is_ours(node) else node, tree, is_leaf=_is_ours)
+
+
+class _Snapshot(Binding):
+    def __init__(self, ratios: dict[str, float]) -> None:
+        self._ratios = ratios
+
+    def trust_ratios(self) -> dict[str, float]:
+        return dict(self._ratios)
+
+
+def run_of(opt_state: Any) -> Run:
+    """The run in an optimizer's state, at any nesting. It is a copy: `with_run` puts it back."""
+    state = only_state(opt_state)
+    if isinstance(unboxed(state.step), jax.core.Tracer):
+        raise PlanError(
+            "a run cannot be read inside jit", "Read it from the state that jit returns."
+        )
+    marks = Marks(*np.asarray(unboxed(state.marks)).tolist())
+    if marks.updated_by != marks.plan:
+        raise PlanError(
+            f"since update {marks.since:,} this state has been updated without the plan and "
+            "history that it records",
+            "After a restore, call state = lrplan.optax.resume(tx, state, params).",
+        )
+    run = Run._of(line := timeline_of(state.record, state.step))
+    rows = zip(
+        row_names(line),
+        *(np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count)),
+        strict=True,
+    )
+    trusted = {n: r for n, r, count in rows if count and line.era.group_of(n).track.settings.trust}
+    run._binding = _Snapshot(trusted)
+    run._notice_overrun()
+    return run
+
+
+def with_run(opt_state: Any, run: Run) -> Any:
+    """The state with the adjustments of a run that `run_of` gave. Nothing is compiled again.
+
+    An `nnx.Optimizer` is changed in place, and returned.
+    """
+    state, held, line = only_state(opt_state), run_of(opt_state)._timeline, run._timeline
+    if (line.era.brief, line.era.step, line.era.event, line.era.model) != (
+        held.era.brief,
+        held.era.step,
+        held.era.event,
+        held.era.model,
+    ):
+        raise PlanError(
+            "the run has another plan than the state, and a plan is compiled into its transformation",
+            "Build a new one with lrplan.optax.optimizer, and call lrplan.optax.resume.",
+        )
+    if line.step != held.step:
+        raise PlanError(
+            f"the run is at update {line.step:,}, but the state is at {held.step:,}",
+            "Take a new run with run_of(state) for each adjustment.",
+        )
+    new = state._replace(
+        factor=replaced(state.factor, factors(line, row_names(line))),
+        record=replaced(state.record, record_of(line)),
+    )
+    if is_box(state.factor) and hasattr(opt_state, "opt_state"):
+        state.factor[...], state.record[...] = unboxed(new.factor), unboxed(new.record)
+        return opt_state
+    return with_state(opt_state, new)

@@ -1,0 +1,244 @@
+"""`lrplan.optax.optimizer`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from lrplan._errors import PlanError, within
+from lrplan._parameters.patterns import parse_pattern
+from lrplan._plan.plan import PlanSource
+from lrplan._run import updates as rules
+from lrplan._run.brief import Brief, TotalLike
+from lrplan._run.era import Era
+from lrplan._run.rows import rows_at
+from lrplan._run.takeover import first_era
+from lrplan._run.timeline import Timeline
+from lrplan._schedules.clock import Units
+from lrplan.optax import _courses
+from lrplan.optax._arrays import Arrays
+from lrplan.optax._names import Leaf, describe, named_leaves
+from lrplan.optax._state import Marks, PlanState, record_of
+
+
+def optimizer(
+    plan: PlanSource,
+    total: TotalLike = None,
+    *,
+    updates_per_epoch: float | None = None,
+    samples_per_update: float | None = None,
+    tokens_per_update: float | None = None,
+    stacked: str | Sequence[str] = (),
+) -> Any:
+    """The plan as an Optax transformation. Its `update` also takes `lr_scale=`.
+
+    `stacked` has patterns for the leaves whose first axis counts layers, as `scan` makes them:
+    with `stacked="blocks"`, layer 3 of `blocks.kernel` is named `blocks.3.kernel`.
+
+    >>> import jax.numpy as jnp
+    >>> tx = optimizer({"optimizer": "sgd", "lr": 0.5, "rules": [{"match": "b", "frozen": True}]})
+    >>> ones = {"a": jnp.ones(()), "b": jnp.ones(())}
+    >>> updates, state = tx.update(ones, tx.init(ones))
+    >>> float(updates["a"]), bool(updates["b"] == 0)
+    (-0.5, True)
+    """
+    units = Units(
+        updates_per_epoch=updates_per_epoch,
+        samples_per_update=samples_per_update,
+        tokens_per_update=tokens_per_update,
+    )
+    brief = Brief.of(plan, total, units)
+    with within("stacked"):
+        patterns = tuple(map(parse_pattern, [stacked] if isinstance(stacked, str) else stacked))
+    known: dict[Any, _Bound] = {}
+
+    def bound(tree: Any) -> _Bound:
+        # By names, not by structure: NNX passes boxed parameters to `init`, and bare ones later.
+        key = tuple((name, np.shape(array)) for name, array, _ in named_leaves(tree))
+        if key not in known:
+            known[key] = _Bound(brief, tree, patterns)
+        return known[key]
+
+    def init(params: Any) -> PlanState:
+        return bound(params).init(params)
+
+    def update(
+        updates: Any, state: PlanState, params: Any = None, *, lr_scale: Any = None, **others: Any
+    ) -> tuple[Any, PlanState]:
+        return bound(updates).update(updates, state, params, lr_scale)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Bound:
+    """The plan, resolved against one tree of parameters."""
+
+    def __init__(self, brief: Brief, tree: Any, stacked: Sequence[str]) -> None:
+        model, self.leaves = describe(tree, stacked)
+        self.era = first_era(brief, model)
+        self.names = [param.name for param in model.params]
+        self.mark = _courses.plan_mark(self.era)
+        self.optimizer = brief.plan.optimizer
+        self.settings = [self.era.group_of(name).track.settings for name in self.names]
+        self.peaks = np.array([each.peak for each in self.settings], np.float32)
+        with brief.plan._located():
+            jax.eval_shape(lambda step: rows_at(self.era, self.names, step), jnp.int32(0))
+
+    def init(self, params: Any) -> PlanState:
+        rows = len(self.names)
+        return PlanState(
+            step=jnp.zeros((), jnp.int32),
+            count=jnp.zeros(rows, jnp.int32),
+            factor=jnp.ones(rows, float),
+            peak=jnp.array(self.peaks),
+            ratio=jnp.ones(rows, jnp.float32),
+            marks=jnp.array(Marks(self.mark, 0, self.mark, 0), jnp.int32),
+            record=jnp.array(record_of(Timeline([self.era], self.era.brief))),
+            moments={
+                key: jax.tree.map(jnp.zeros_like, params)
+                for key in rules.moment_names(self.optimizer)
+            },
+        )
+
+    def update(
+        self, updates: Any, state: PlanState, params: Any, lr_scale: Any
+    ) -> tuple[Any, PlanState]:
+        self._check(state, params)
+        grads, structure = jax.tree.flatten(updates)
+        weights = [None] * len(grads) if params is None else jax.tree.leaves(params)
+        scales = self._scales(lr_scale)
+        marks = Marks(*state.marks)
+        eras = _courses.eras_of(self.mark, self.era)
+        is_ours = marks.plan == self.mark
+        rows, known = _courses.rows_on(
+            jnp.where(is_ours, marks.course, 0), eras, self.names, state.step
+        )
+        # Under another plan, as in any change, an adjustment lasts only while its peak does.
+        factor = jnp.where(is_ours | (state.peak == self.peaks), state.factor, 1)
+        options = self.optimizer.__dict__ | rows.options
+        debias = rules.debiasing(self.optimizer, options, state.count + 1.0, jnp)
+        table = _computed_once(
+            jnp.stack([rows.rates * factor, rows.decays, rows.training, *debias], 1), state.step
+        )
+
+        moments = {key: jax.tree.leaves(tree) for key, tree in state.moments.items()}
+        steps, ratios = [], []
+        for index, leaf in enumerate(self.leaves):
+            own = {key: arrays[index] for key, arrays in moments.items()}
+            step, own, ratio = self._update_leaf(
+                leaf, eras, options, table, scales[index], weights[index], grads[index], own
+            )
+            for key, array in own.items():
+                moments[key][index] = array
+            steps.append(step)
+            ratios.append(ratio)
+        updated_by = jnp.where(known, self.mark, 0)
+        since = jnp.where(updated_by == marks.updated_by, marks.since, state.step)
+        return structure.unflatten(steps), state._replace(
+            step=optax.safe_increment(state.step),
+            count=jnp.where(rows.training, optax.safe_increment(state.count), state.count),
+            ratio=self._all_ratios(ratios, rows.training, state.ratio),
+            marks=jnp.stack(marks._replace(updated_by=updated_by, since=since)).astype(jnp.int32),
+            moments={
+                k: jax.tree.structure(state.moments[k]).unflatten(moments[k]) for k in moments
+            },
+        )
+
+    def _update_leaf(
+        self,
+        leaf: Leaf,
+        eras: dict[int, Era],
+        options: dict[str, Any],
+        table: Any,
+        scale: Any,
+        weight: Any,
+        grad: Any,
+        moments: rules.Moments,
+    ) -> tuple[Any, rules.Moments, Any]:
+        grad = jnp.asarray(grad)
+        dtype = grad.dtype if weight is None else jnp.result_type(weight)
+        settings = self.settings[leaf.rows.start : leaf.rows.stop]
+        thaws = {
+            e.group_of(self.names[r]).track.settings.thaw for e in eras.values() for r in leaf.rows
+        }
+        # Adding -0.0 changes no bit of a weight, not even of one that is -0.0.
+        if thaws == {None}:
+            return jnp.full_like(grad, -0.0, dtype), moments, None
+        along = (len(leaf.rows), *[1] * (grad.ndim - 1)) if leaf.stacked else ()
+        wide = jnp.promote_types(dtype, jnp.float32)
+        rate, decay, training, *debias = (
+            jax.lax.slice(table, (leaf.rows.start, column), (leaf.rows.stop, column + 1))
+            .reshape(along)
+            .astype(wide)
+            for column in range(table.shape[1])
+        )
+        if scale is not None:
+            per_layer = leaf.stacked and jnp.shape(scale) == along[:1]
+            rate *= jnp.reshape(scale, along) if per_layer else scale
+        trusts = [
+            (None if all(mask) else np.reshape(mask, along), trust)
+            for trust in dict.fromkeys(each.trust for each in settings)
+            if trust and (mask := [each.trust == trust for each in settings])
+        ]
+        turn = rules.Turn(
+            rate, decay if any(each.decay for each in settings) else None, debias, trusts
+        )
+        widen = functools.partial(jax.tree.map, lambda array: jnp.asarray(array, wide))
+        step, new, ratio = rules.update(
+            self.optimizer, options, turn, *widen((weight, grad, moments)), Arrays(leaf.stacked)
+        )
+        new = {key: array.astype(moments[key].dtype) for key, array in new.items()}
+        if thaws != {0}:
+            step = jnp.where(training > 0, step, -0.0)
+            new = {key: jnp.where(training > 0, array, moments[key]) for key, array in new.items()}
+        return step.astype(dtype), new, ratio
+
+    def _all_ratios(self, ratios: list[Any], training: Any, old: Any) -> Any:
+        if all(ratio is None for ratio in ratios):
+            return old
+        parts = [
+            jnp.ones(len(leaf.rows), old.dtype)
+            if ratio is None
+            else ratio.reshape(-1).astype(old.dtype)
+            for leaf, ratio in zip(self.leaves, ratios, strict=True)
+        ]
+        return jnp.where(training, jnp.concatenate(parts), old)
+
+    def _check(self, state: Any, params: Any) -> None:
+        if (
+            not isinstance(state, PlanState)
+            or state.count.shape != (len(self.names),)
+            or set(state.moments) != set(rules.moment_names(self.optimizer))
+        ):
+            raise PlanError(
+                "the state is of other parameters, or of another optimizer",
+                "Make it with tx.init(params), or with lrplan.optax.resume(tx, saved, params).",
+            )
+        if params is None and any(each.decay or each.trust for each in self.settings):
+            raise PlanError(
+                "weight decay and trust need the weights", "Call update(grads, state, params)."
+            )
+
+    def _scales(self, lr_scale: Any) -> list[Any]:
+        if lr_scale is None or jax.tree_util.all_leaves([lr_scale]):
+            if jnp.ndim(0 if lr_scale is None else lr_scale):
+                raise PlanError(
+                    "is an array", "Give one number, or a tree like the parameters.", ("lr_scale",)
+                )
+            return [lr_scale] * len(self.leaves)
+        scales = named_leaves(lr_scale)
+        if [name for name, _, _ in scales] != [leaf.name for leaf in self.leaves]:
+            fix = "Give one number, or a tree with a number for each leaf."
+            raise PlanError("is not shaped like the parameters", fix, ("lr_scale",))
+        return [scale for _, scale, _ in scales]
+
+
+def _computed_once(table: Any, step: Any) -> Any:
+    """Keep XLA from copying the schedules into every leaf's kernel, which is slow to compile."""
+    return jax.lax.cond(step >= 0, lambda: table, lambda: jnp.zeros_like(table))

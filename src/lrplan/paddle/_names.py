@@ -1,0 +1,50 @@
+"""Listing a Paddle model's parameters under their structured names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+
+from lrplan._errors import PlanError, quote
+from lrplan._parameters.param import Model, gather, kind_in_layer
+
+FROZEN_BY_PLAN = "_lrplan_frozen"
+
+
+def describe(model: Any) -> tuple[Model, dict[str, Any]]:
+    """The model, and the tensors by name."""
+    if not isinstance(model, paddle.nn.Layer | Mapping):
+        raise PlanError(
+            "the parameters have no names, and a plan selects by name",
+            "Pass the model itself, or a mapping of names to its parameters or layers.",
+        )
+    params, tensors = gather(_walk("", model), _frozen_by_user)
+    for name, tensor in tensors.items():
+        if getattr(tensor, "regularizer", None) is not None:
+            raise PlanError(
+                f"{quote(name)} has a regularizer of its own, which the plan would not apply",
+                "Remove it, and give the parameter a rule with `weight_decay`.",
+            )
+    own = {n: getattr(t, "optimize_attr", {}).get("learning_rate", 1.0) for n, t in tensors.items()}
+    return Model(params, multipliers={n: float(m) for n, m in own.items() if m != 1}), tensors
+
+
+def _frozen_by_user(tensor: Any) -> bool:
+    return bool(tensor.stop_gradient) and not getattr(tensor, FROZEN_BY_PLAN, False)
+
+
+def _walk(name: str, part: Any, holder: Any = None) -> Iterator[tuple[str, Any, str]]:
+    if isinstance(part, paddle.DataParallel):
+        part = part._layers
+    if isinstance(part, paddle.Tensor):
+        # Batch norm keeps its running statistics as parameters.
+        if not name.endswith(("._mean", "._variance")):
+            types = (base.__name__ for base in type(holder).__mro__)
+            yield name, part, kind_in_layer(types, name, part.shape)
+        return
+    children = part if isinstance(part, Mapping) else {**part._parameters, **part._sub_layers}
+    for segment, child in children.items():
+        if child is not None:
+            yield from _walk(f"{name}.{segment}" if name else segment, child, part)

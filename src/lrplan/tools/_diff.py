@@ -1,0 +1,141 @@
+"""What a resume would change."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from lrplan._errors import PlanError
+from lrplan._run.brief import Brief, TotalLike
+from lrplan._run.differences import plan_differences, summary
+from lrplan._run.names import printable
+from lrplan._run.run import Run
+from lrplan._run.takeover import first_era
+from lrplan._run.timeline import Timeline
+from lrplan._schedules.clock import Units
+from lrplan._schedules.maths import whole_step
+from lrplan.tools._checkpoints import is_checkpoint, runs_in
+from lrplan.tools._models import model_of
+from lrplan.tools._show import show
+
+_MOST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Difference:
+    """True if a resume would change anything. `rates` has (before, after) at `step`, by name."""
+
+    step: int
+    changes: list[str]
+    rates: dict[str, tuple[float, float]] = field(default_factory=dict)
+    remark: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    def __str__(self) -> str:
+        lines = list(self.changes) or ["Nothing would change."]
+        by_rates = defaultdict(list)
+        for name, pair in self.rates.items():
+            by_rates[pair].append(name)
+        rows = [
+            f"  {before:>9.3g} -> {after:<9.3g} {f'x{after / before:.3g}' if before else '':<8} {summary(names)}"
+            for (before, after), names in by_rates.items()
+        ]
+        if len(rows) > _MOST_ROWS:
+            half = _MOST_ROWS // 2
+            rows = [*rows[:half], f"  ... {len(rows) - 2 * half:,} more groups ...", *rows[-half:]]
+        if rows:
+            lines += ["", f"Rates at update {self.step:,}:", *rows]
+        return "\n".join(map(printable, [*lines, *self.remark.splitlines()]))
+
+    __repr__ = __str__
+
+
+def diff(
+    a: Any,
+    b: Any,
+    model: Any = None,
+    *,
+    at: int | None = None,
+    total: TotalLike = None,
+    optimizer: int | None = None,
+    **units: float | None,
+) -> Difference:
+    """What would change if `a`, a plan, a checkpoint or a run, were resumed under `b`.
+
+    Two plans are compared at update `at`; a checkpoint at its own step, or at a later `at`.
+    What is not given (total, units, model) is the checkpoint's. `optimizer` picks one of several.
+    """
+    params = None if model is None else model_of(model)
+    if _is_saved(b):
+        if not _is_saved(a):
+            raise PlanError(
+                "the checkpoint comes first", "Swap them: the second takes over from the first."
+            )
+        b = _saved(b, optimizer).era.brief.plan
+    if _is_saved(a):
+        old = _saved(a, optimizer)
+        new = old.given.updated(b, total, Units(**units))
+    elif params is None:
+        return _of_plans_alone(a, b, at or 0, total, units)
+    else:
+        old = show(a, params, at=at or 0, total=total, **units)._timeline
+        new = Brief.of(b, total, Units(**units))
+    params = params or old.era.model
+    first_era(new, params)  # a mistake in the plan itself is an error, not a difference
+    step = old.step if at is None else whole_step(at)
+    if step < old.step:
+        raise PlanError(
+            f"update {step:,} lies before the checkpoint's, {old.step:,}", "Ask for a later one."
+        )
+    try:
+        line, news = old.given_anew(new, params, "resume")
+    except PlanError as refusal:
+        changes = plan_differences(old.era.brief, new) or ["the model differs"]
+        return Difference(step, changes, remark=f"\nA resume would be refused: {refusal}")
+    if line.era is old.era:
+        return Difference(step, [], remark=news)
+    return _between(old, line, step)
+
+
+def _between(old: Timeline, new: Timeline, step: int) -> Difference:
+    before, after = old.era.next_rates(step), new.era.next_rates(step)
+    pairs = {
+        name: (before[old.era.index_of[name]], after[index])
+        for name, index in new.era.index_of.items()
+        if name in old.era.index_of
+    }
+    rates = {name: pair for name, pair in pairs.items() if not math.isclose(*pair, rel_tol=1e-12)}
+    remark = "" if rates else f"\nNo rate differs at update {step:,}."
+    assert new.era.event
+    return Difference(step, new.era.event["changes"], rates, remark)
+
+
+def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, Any]) -> Difference:
+    """Without a model, rates are those of a parameter that no rule selects."""
+    briefs = [Brief.of(plan, total, Units(**units)) for plan in (a, b)]
+    bare = [each.plan.replace(rules=None, layer_decay=None) for each in briefs]
+    shared = diff(*bare, {"what no rule selects": ()}, at=at, total=total, **units)
+    changes = plan_differences(*briefs)
+    selects = any(each.plan.rules or each.plan.layer_decay for each in briefs)
+    advice = "\nGive a model to see what each layer would get." * bool(changes and selects)
+    return Difference(
+        at, changes, shared.rates, (shared.remark if shared or not changes else "") + advice
+    )
+
+
+def _is_saved(source: Any) -> bool:
+    return isinstance(source, Run) or is_checkpoint(source)
+
+
+def _saved(source: Any, optimizer: int | None) -> Timeline:
+    if isinstance(source, Run):
+        return source._line
+    runs = runs_in(source)
+    if optimizer not in range(1, len(runs) + 1) and (optimizer is not None or len(runs) > 1):
+        fix = f"Choose one with --optimizer, from 1 to {len(runs)}."
+        raise PlanError(f"{source}: holds {len(runs)} runs", fix)
+    return runs[(optimizer or 1) - 1][1]._timeline

@@ -1,0 +1,40 @@
+"""Pictures of plans, checkpoints and live runs."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lrplan._errors import PlanError
+from lrplan._plot import rates
+from lrplan._plot.figure import Destination, check_destination
+from lrplan._run.brief import TotalLike
+from lrplan._run.run import Run
+from lrplan.tools._checkpoints import is_checkpoint, runs_in
+from lrplan.tools._models import model_of
+from lrplan.tools._show import show
+
+
+def plot(
+    *sources: Any,
+    model: Any = None,
+    output: Destination = None,
+    total: TotalLike = None,
+    **units: float | None,
+) -> Any:
+    """A matplotlib figure of plans, checkpoints or runs, overlaid. It is saved to `output` if given."""
+    if not sources:
+        raise PlanError("there is nothing to plot", "Give a plan, a checkpoint or a run.")
+    check_destination(output)
+    params = None if model is None else model_of(model)
+    runs = []
+    for number, source in enumerate(sources, 1):
+        title = os.fspath(source) if isinstance(source, str | os.PathLike) else f"plan {number}"
+        if isinstance(source, Run):
+            runs.append((title, source))
+        elif is_checkpoint(source):
+            saved = runs_in(source)
+            runs += [(f"{title}: {key}" if len(saved) > 1 else title, run) for key, run in saved]
+        else:
+            runs.append((title, show(source, params, total=total, **units)))
+    return rates.draw([(title, run._line) for title, run in runs], output)
