@@ -49,6 +49,7 @@ def accuracy(model, images, labels):
 
 def main():
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     images, labels = digits()
 

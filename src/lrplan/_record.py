@@ -94,6 +94,10 @@ class ParsedBy:
         return iter(self._parts)
 
 
+class Immutable(PlanError, AttributeError):
+    """What Python's own frozen objects raise, too."""
+
+
 class Record(BaseModel):
     """Compares by value, remembers which keys were written, and raises only `PlanError`."""
 
@@ -119,6 +123,12 @@ class Record(BaseModel):
 
     def _spelled(self) -> Any:
         return {key: spell(value) for key, value in self._written().items()}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            fix = "Make a changed copy with `plan.replace(...)`, and pass it to `run.change`."
+            raise Immutable(f"`{name}` cannot be set, as plans are immutable", fix)
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.__dict__ == other.__dict__

@@ -43,7 +43,7 @@ class PlanFile:
                 data = stream.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise PlanError(f"{path}: is over the limit of 1 MB", "Is it the right file?")
-            return cls(path, data.decode("utf-8-sig").replace("\r\n", "\n"))
+            return cls(path, data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
         except OSError as error:
             raise PlanError(
                 f"{path}: cannot be read: {error.strerror}", "Check the path."

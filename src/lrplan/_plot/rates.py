@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lrplan._errors import require
 from lrplan._parameters.param import natural_order
 from lrplan._plot.figure import Destination, literal, new_figure, save
-from lrplan._run.names import compact
+from lrplan._run.names import summary
 from lrplan._run.sampling import last_step, sample, steps_to_draw
 from lrplan._run.timeline import Timeline
 
@@ -55,20 +55,11 @@ def _sampled(title: str, line: Timeline) -> _Drawn:
     if era.brief.plan.layer_decay and not era.model.ordered:
         ordered.sort(key=lambda row: -(era.verdicts[row[1][0]].exponent or 0))
     labels = [
-        era.group_of(members[0]).track.settings.name or _label(members) for _, members in ordered
+        era.group_of(members[0]).track.settings.name or summary(members, 44) for _, members in ordered
     ]
     import numpy as np
 
     return _Drawn(title, line, steps, labels, np.array([rates for rates, _ in ordered], float))
-
-
-def _label(names: list[str]) -> str:
-    for most in (1, 2):
-        lines = compact(names, most)
-        if len(text := ", ".join(lines)) <= 44:
-            return text
-    shared = os.path.commonprefix([name.split(".") for name in names])
-    return ".".join(shared) + "..." if shared else f"{names[0].split('.')[0]}... and others"
 
 
 def _curves(axes: Any, drawn: list[_Drawn]) -> None:

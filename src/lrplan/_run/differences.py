@@ -12,7 +12,7 @@ from lrplan._errors import some
 from lrplan._record import spell
 from lrplan._run.brief import Brief
 from lrplan._run.era import Era
-from lrplan._run.names import compact
+from lrplan._run.names import summary
 
 
 def plan_differences(old: Brief, new: Brief) -> list[str]:
@@ -135,5 +135,3 @@ def _first(lines: list[str], most: int, what: str) -> list[str]:
     return [*lines[: most - 1], f"  ... {len(lines) - most:,} more {what} ...", lines[-1]]
 
 
-def summary(names: list[str]) -> str:
-    return ", ".join(compact(names, most=2))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lrplan._plan.plan import Plan
+from lrplan._run.names import shared_prefix
 from lrplan._run.resolve import Settings, Verdict
 
 
@@ -54,7 +55,7 @@ def label_groups(groups: list[Group], plan: Plan, verdicts: Mapping[str, Verdict
         groups, lambda group: "/".join(rules_of(group)) if group.track.settings.name else ""
     )
     _tell_apart(groups, depth_of)
-    _tell_apart(groups, lambda group: _shared_prefix(group.names))
+    _tell_apart(groups, lambda group: shared_prefix(group.names))
     taken: set[str] = set()
     for group in groups:
         group.label = unused(group.label, taken)
@@ -94,5 +95,3 @@ def slug(patterns: Iterable[str]) -> str:
     return "_".join(filter(None, (re.sub(r"_?\.+", ".", part).strip("._") for part in parts)))
 
 
-def _shared_prefix(names: list[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".") for name in names]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 
 Tree = dict[str, "Tree"]
@@ -25,6 +26,19 @@ def compact(names: Sequence[str], most: int) -> list[str]:
     if len(lines) > most:
         lines = [*lines[: most - 1], f"and {len(lines) - most + 1:,} more"]
     return [printable(line) for line in lines]
+
+
+def summary(names: Sequence[str], width: int = 48) -> str:
+    """The names on one short line."""
+    prefix = shared_prefix(names)
+    for text in (", ".join(compact(names, 2)), *compact(names, 1)):
+        if len(names) == 1 or (len(text) <= width and not text.startswith("and ")):
+            return text
+    return printable(f"{prefix}..." if prefix else f"{names[0].split('.')[0]}... and others")
+
+
+def shared_prefix(names: Sequence[str]) -> str:
+    return ".".join(os.path.commonprefix([name.split(".") for name in names]))
 
 
 def printable(text: str) -> str:

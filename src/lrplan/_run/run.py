@@ -325,19 +325,15 @@ class Run:
         return news
 
     def __rich__(self) -> Any:
-        from lrplan._run.table import table
+        from lrplan._run.table import Table  # rich is loaded only to draw
 
-        return table(*self._era_at(None))
+        return Table(*self._era_at(None))
 
     def __str__(self) -> str:
-        from lrplan._run.table import as_text
-
-        return as_text(self.__rich__())
+        return str(self.__rich__())
 
     def _repr_html_(self) -> str:
-        from lrplan._run.table import as_html
-
-        return as_html(self.__rich__())
+        return str(self.__rich__().as_html())
 
     def __repr__(self) -> str:
         of = "" if self.total is None else f" of {self.total:,}"

@@ -1,107 +1,140 @@
-"""The table that shows what each group gets, and why."""
+"""The table that shows what each group gets, and why.
+
+Groups that the same rules decided form a block: a line of numbers for each, then their parameters
+and those rules. So layer decay costs one line a layer.
+"""
 
 from __future__ import annotations
 
 import html
 import io
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
 from lrplan._parameters.param import size_of
 from lrplan._run.era import Era
-from lrplan._run.names import compact, printable
+from lrplan._run.names import compact, printable, shared_prefix
 
-_MOST_DEPTHS = 16  # more groups than this that differ only by depth share a row
-_ROW_NAMES = {"weight_decay": "decay"}
-
-
-def table(era: Era, step: int) -> RenderableType:
-    of = "" if era.total is None else f" of {era.total:,}"
-    trained = size_of(p for p in era.model.params if not era.group_of(p.name).frozen(step))
-    title = f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {step:,}{of}"
-    if size := size_of(era.model.params):
-        title += f": training {_size(trained) if trained else 0} of {_size(size)} weights"
-    drawn = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-    drawn.pad_edge, drawn.collapse_padding = False, True
-    drawn.add_column("group, parameters", overflow="fold")
-    for heading in ("size", "peak", "lr now", "decay"):
-        drawn.add_column(heading, justify="right", no_wrap=True)
-    drawn.add_column("decided by", no_wrap=True, max_width=22)
-    for indices in rows(era):
-        drawn.add_row(*_cells(era, indices, step))
-    return drawn
+_MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
+_ENDS = 4
+_COLUMNS = ("size", "peak", "lr now", "decay")
+_COLUMN_WIDTH = 9
+_INDENT = "    "
 
 
-def rows(era: Era) -> list[list[int]]:
-    """The groups of each row. Of a deep stack, the middle shares one."""
-    families = defaultdict(list)
-    for index, group in enumerate(era.groups):
-        verdict = era.verdicts[group.names[0]]
-        families[verdict.winners if verdict.exponent is not None else index].append(index)
-    found = []
-    for family in families.values():
-        if len(family) > _MOST_DEPTHS:
-            family.sort(key=lambda index: era.groups[index].track.settings.peak)
-            found += [*([i] for i in family[:2]), family[2:-2], *([i] for i in family[-2:])]
-        else:
-            found += [[index] for index in family]
-    return sorted(found, key=min)
+@dataclass(frozen=True)
+class Table:
+    era: Era
+    step: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        width = max(min(options.max_width, 100), 60)
+        yield Text(self._title(), style="bold")
+        yield _line(Text("group"), _COLUMNS, width)
+        yield Text("-" * width, style="dim")
+        for number, block in enumerate(self._blocks()):
+            if number:
+                yield Text("")
+            yield from self._block(block, width)
+
+    def __str__(self) -> str:
+        stream = io.StringIO()
+        Console(file=stream, width=80, color_system=None, force_jupyter=False).print(self)
+        return stream.getvalue().rstrip()
+
+    def as_html(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _title(self) -> str:
+        era, params = self.era, self.era.model.params
+        of = "" if era.total is None else f" of {era.total:,}"
+        title = f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {self.step:,}{of}"
+        trained = size_of(p for p in params if not era.group_of(p.name).frozen(self.step))
+        if size := size_of(params):
+            title += f": training {_size(trained)} of {_size(size)} weights"
+        return printable(title)
+
+    def _blocks(self) -> list[list[int]]:
+        blocks = defaultdict(list)
+        for index, group in enumerate(self.era.groups):
+            verdict = self.era.verdicts[group.names[0]]
+            key = (verdict.winners, verdict.settings.by_user, group.factor)
+            blocks[index if verdict.exponent is None else key].append(index)
+        return [
+            sorted(block, key=lambda index: self.era.groups[index].track.settings.peak)
+            for block in blocks.values()
+        ]
+
+    def _block(self, block: list[int], width: int) -> Iterator[Text]:
+        is_deep = len(block) > _MOST_DEPTHS
+        for position, index in enumerate(block):
+            if not is_deep or position < _ENDS or position >= len(block) - _ENDS:
+                yield self._numbers(index, len(block) > 1, width)
+            elif position == _ENDS:
+                yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
+        names = [name for index in sorted(block) for name in self.era.groups[index].names]
+        for line in compact(names, 6 if len(block) > 1 else 4):
+            for part in _broken(line, width - len(_INDENT)):
+                yield Text(_INDENT + part, style="cyan")
+        for part in _broken("; ".join(self._reasons(block[0], names)), width - len(_INDENT)):
+            yield Text(_INDENT + part, style="dim")
+
+    def _numbers(self, index: int, with_place: bool, width: int) -> Text:
+        era, group = self.era, self.era.groups[index]
+        settings = group.track.settings
+        label = Text(printable(group.label), style="bold")
+        place = printable(".".join(shared_prefix(group.names).split(".")[-2:]))
+        if with_place and len(label) + len(place) + 2 < width - _COLUMN_WIDTH * len(_COLUMNS):
+            label = Text.assemble(label, (f"  {place}", "cyan"))
+        size = size_of(map(era.model.by_name.__getitem__, group.names))
+        cells = [_size(size) if size else "-", "-", "frozen", "-"]
+        if settings.thaw is not None:
+            # Under a schedule of absolute rates, the peak is a multiplier.
+            cells[1] = "x" * (not isinstance(era.brief.plan.lr, float)) + _number(settings.peak)
+            cells[3] = _number(era.decay(index, max(self.step, settings.thaw)))
+        if not group.frozen(self.step):
+            cells[2] = _number(era.rate(index, self.step))
+        return _line(label, tuple(cells), width)
+
+    def _reasons(self, index: int, names: list[str]) -> list[str]:
+        group = self.era.groups[index]
+        settings = group.track.settings
+        if settings.by_user:
+            return ["frozen before the plan was bound"]
+        deciders = defaultdict(set)
+        for verdict in {id(v): v for v in map(self.era.verdicts.__getitem__, names)}.values():
+            for row, rule in verdict.winners:
+                deciders[row].add(rule + 1)
+        reasons = [f"{row} by rule {', '.join(map(str, sorted(at)))}" for row, at in deciders.items()]
+        reasons = reasons or ["by the plan"]
+        if self.era.verdicts[group.names[0]].exponent:
+            reasons.append("layer decay")
+        if settings.thaw and self.step < settings.thaw:
+            reasons.append(f"thaws at update {settings.thaw:,}")
+        if settings.trust:
+            reasons.append("times a trust ratio")
+        if group.factor != 1:
+            reasons.append(f"adjusted x{group.factor:.3g}")
+        return reasons
 
 
-def _cells(era: Era, indices: list[int], step: int) -> list[Text]:
-    groups = [era.groups[index] for index in indices]
-    names = [name for group in groups for name in group.names]
-    label = groups[0].label
-    if len(groups) > 1:
-        label += f" to {groups[-1].label.rpartition('/')[2]} ({len(groups)} groups)"
-    parameters = Text(printable(label), style="bold")
-    parameters = Text.assemble(parameters, *((f"\n {line}", "dim") for line in compact(names, 2)))
-    settings = groups[0].track.settings
-    absolute = not isinstance(era.brief.plan.lr, float)
-    peaks = (group.track.settings.peak for group in groups)
-    frozen = all(group.frozen(step) for group in groups)
-    return [
-        parameters,
-        Text(_size(size_of(map(era.model.by_name.__getitem__, names)))),
-        Text("-" if settings.thaw is None else _range(peaks, "x" if absolute else "")),
-        Text("frozen" if frozen else _range(era.rate(index, step) for index in indices)),
-        Text(
-            "-"
-            if settings.thaw is None
-            else _range(era.decay(i, max(step, settings.thaw)) for i in indices)
-        ),
-        Text("\n".join(_reasons(era, indices, names, step))),
-    ]
+def _line(label: Text, cells: tuple[str, ...], width: int) -> Text:
+    numbers = "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
+    gap = width - len(numbers) - label.cell_len
+    return Text.assemble(label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers)
 
 
-def _reasons(era: Era, indices: list[int], names: list[str], step: int) -> list[str]:
-    group = era.groups[indices[0]]
-    settings = group.track.settings
-    if settings.by_user:
-        return ["frozen by you"]
-    deciders = defaultdict(set)
-    for verdict in {id(v): v for v in map(era.verdicts.__getitem__, names)}.values():
-        for row, index in verdict.winners:
-            deciders[_ROW_NAMES.get(row, row)].add(index + 1)
-    reasons = [f"{row}: rule {','.join(map(str, sorted(at)))}" for row, at in deciders.items()]
-    if era.verdicts[names[0]].exponent:
-        reasons.append("layer decay")
-    if settings.thaw and step < settings.thaw:
-        reasons.append(f"thaws at {settings.thaw:,}")
-    if group.factor != 1:
-        reasons.append(f"adjusted x{group.factor:.3g}")
-    return reasons or ["the plan"]
-
-
-def _range(values: Iterable[float], prefix: str = "") -> str:
-    ordered = sorted(values)
-    low, high = (prefix + _number(value) for value in (ordered[0], ordered[-1]))
-    return low if low == high else f"{low}\n..{high}"
+def _broken(line: str, width: int) -> Iterator[str]:
+    """A long line in parts, each ending after a dot, a comma or a space where it can."""
+    while len(line) > width:
+        cut = max(line.rfind(mark, width // 2, width) for mark in "., ") + 1 or width
+        yield line[:cut].rstrip()
+        line = "  " + line[cut:]
+    yield line
 
 
 def _number(value: float) -> str:
@@ -115,14 +148,4 @@ def _size(count: int) -> str:
     for unit, size in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
         if count >= size:
             return f"{count / size:.1f}{unit}"
-    return str(count or "-")
-
-
-def as_text(drawing: RenderableType, width: int = 100) -> str:
-    stream = io.StringIO()
-    Console(file=stream, width=width, color_system=None, force_jupyter=False).print(drawing)
-    return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
-
-
-def as_html(drawing: RenderableType) -> str:
-    return f"<pre>{html.escape(as_text(drawing, 120))}</pre>"
+    return str(count)

@@ -9,8 +9,8 @@ from typing import Any
 
 from lrplan._errors import PlanError
 from lrplan._run.brief import Brief, TotalLike
-from lrplan._run.differences import plan_differences, summary
-from lrplan._run.names import printable
+from lrplan._run.differences import plan_differences
+from lrplan._run.names import printable, summary
 from lrplan._run.run import Run
 from lrplan._run.takeover import first_era
 from lrplan._run.timeline import Timeline
