@@ -25,7 +25,9 @@ formulas = st.one_of(
     phase("exponential", stairs, factor=st.sampled_from([0, 0.5, 0.99, 1.01])),
     phase("inverse_time", {**stairs, "power": powers}, factor=levels),
     phase("rsqrt", timescale=st.integers(1, 50)),
-    phase("piecewise", boundaries=st.just([5, "1%"]), values=st.lists(levels, min_size=3, max_size=3)),
+    phase(
+        "piecewise", boundaries=st.just([5, "1%"]), values=st.lists(levels, min_size=3, max_size=3)
+    ),
 )
 simple = st.lists(formulas, min_size=1, max_size=3)
 cycles = simple.map(lambda phases: [{"linear": 2}, *phases])
@@ -57,7 +59,9 @@ plans = st.fixed_dictionaries(
     optional={
         "schedule": schedules,
         "total": st.sampled_from([2000, "1e9 tokens", "2.5 epochs"]),
-        "optimizer": st.sampled_from(["adam", "lars", {"sgd": {"momentum": {"hold": {"start": 0.5}}}}]),
+        "optimizer": st.sampled_from(
+            ["adam", "lars", {"sgd": {"momentum": {"hold": {"start": 0.5}}}}]
+        ),
         "weight_decay": st.one_of(levels, st.just({"cosine": {"start": 0.04, "to": 0.4}})),
         "layer_decay": st.sampled_from([0.75, {"factor": 0.5, "layers": "*"}]),
         "rules": st.lists(rules, max_size=3),

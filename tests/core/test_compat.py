@@ -58,8 +58,16 @@ def test_edges_without_the_originals_accidents(spec, step, rate):
         ("caffe2.build_lr", {"base_learning_rate": 1, "policy": "multistep"}, "policies"),
         ("caffe2.build_lr", {"base_learning_rate": 1, "iter_val": -1}, "iter_val"),
         ("caffe2.build_lr", {"base_learning_rate": 1, "policy": "gate", "multiplier_2": -1}, "-1"),
-        ("caffe2.build_lr", {"base_learning_rate": 1, "policy": "composite"}, "sub_policy_num_iters"),
-        ("caffe2.build_lr", {"base_learning_rate": 1, "sub_policy_0_polcy": "x"}, "sub_policy_0_polcy"),
+        (
+            "caffe2.build_lr",
+            {"base_learning_rate": 1, "policy": "composite"},
+            "sub_policy_num_iters",
+        ),
+        (
+            "caffe2.build_lr",
+            {"base_learning_rate": 1, "sub_policy_0_polcy": "x"},
+            "sub_policy_0_polcy",
+        ),
         ("mxnet.FactorScheduler", {"step": 1, "factor": 2}, "factor"),
         ("mxnet.MultiFactorScheduler", {"step": [3, 3]}, "does not rise"),
         ("mxnet.CosineScheduler", {"max_update": 5, "warmup_steps": 5}, "max_update"),
@@ -83,7 +91,9 @@ def test_a_recipe_is_scaled_by_rules_and_changed_on_resume():
     plan = lrplan.Plan(lr=caffe.solver(0.1, "step", stepsize=2, gamma=0.5), rules=rules)
     run = lrplan.Run(plan, shapes("w", "b"))
     run.advance(2)
-    resumed = lrplan.Run(plan.replace(lr=mxnet.FactorScheduler(1, 0.5, base_lr=1)), shapes("w", "b"))
+    resumed = lrplan.Run(
+        plan.replace(lr=mxnet.FactorScheduler(1, 0.5, base_lr=1)), shapes("w", "b")
+    )
     with one_warning("caffe.solver", "0.1 -> 0.5"):
         resumed.load_state_dict(saved(run))
     assert (resumed.lr("b", 1), resumed.lr("b")) == (0.2, 0.5)
@@ -93,5 +103,7 @@ def test_absolute_rates_are_never_silently_multiplied_by_the_peak():
     recipe = caffe.solver(0.1, "fixed")
     with refused("absolute"):
         lrplan.Plan(lr=0.1, schedule=recipe)
-    run = lrplan.Run({"lr": 0.5, "rules": [{"match": "b", "lr": 1, "schedule": recipe}]}, shapes("w", "b"))
+    run = lrplan.Run(
+        {"lr": 0.5, "rules": [{"match": "b", "lr": 1, "schedule": recipe}]}, shapes("w", "b")
+    )
     assert (run.lr("w"), run.lr("b")) == (0.5, 0.1)

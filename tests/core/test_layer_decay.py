@@ -30,7 +30,10 @@ def test_a_parameter_that_cannot_be_placed_is_reported():
     assert exponents(names, after="mystery")[0] == 0
 
 
-@pytest.mark.parametrize(("stack", "copy"), [("blocks", "ema_blocks"), ("blocks", "ema.blocks"), ("body.blocks", "ema.body.blocks")])
+@pytest.mark.parametrize(
+    ("stack", "copy"),
+    [("blocks", "ema_blocks"), ("blocks", "ema.blocks"), ("body.blocks", "ema.body.blocks")],
+)
 def test_a_frozen_copy_of_the_stack_changes_no_scale(stack, copy):
     params = [Param(name, (4, 4)) for name in ("proj.weight", *blocks(3, stack), "fc.weight")]
     params += [Param(name, (4, 4), frozen=True) for name in blocks(3, copy)]
@@ -38,7 +41,12 @@ def test_a_frozen_copy_of_the_stack_changes_no_scale(stack, copy):
 
 
 def test_names_overrule_the_order_in_which_layers_were_built():
-    names = ["final_layer_norm.weight", *blocks(2), "layernorm_embedding.weight", "embed_out.weight"]
+    names = [
+        "final_layer_norm.weight",
+        *blocks(2),
+        "layernorm_embedding.weight",
+        "embed_out.weight",
+    ]
     assert exponents(names) == [0, 2, 2, 1, 1, 3, 0]
 
 
@@ -49,7 +57,16 @@ def test_stages_are_numbered_straight_through():
 
 def test_a_list_that_runs_beside_the_stages_lies_between_their_blocks():
     between = ["downsample.0.0.weight", "downsample.1.0.weight"]
-    assert exponents([*between, *blocks(2, "stages.0"), *blocks(1, "stages.1")]) == [4, 2, 3, 3, 2, 2, 1, 1]
+    assert exponents([*between, *blocks(2, "stages.0"), *blocks(1, "stages.1")]) == [
+        4,
+        2,
+        3,
+        3,
+        2,
+        2,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("parts", ["moe.experts", "experts", "attn.heads", "paths"])
@@ -86,5 +103,8 @@ def test_mistakes_in_naming_the_layers():
 
 
 def test_a_tied_parameter_takes_its_lowest_scale():
-    params = [*(Param(name, (4,)) for name in blocks(2)), Param("head.weight", (4, 4), aliases=["embed.weight"])]
+    params = [
+        *(Param(name, (4,)) for name in blocks(2)),
+        Param("head.weight", (4, 4), aliases=["embed.weight"]),
+    ]
     assert exponents(params)[-1] == 3

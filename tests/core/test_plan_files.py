@@ -149,7 +149,9 @@ def test_a_missing_file(tmp_path):
         lrplan.load(tmp_path / "nothing.yaml")
 
 
-BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60))
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)
+)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,11 @@ def damaged_states():
     yield {**state_at(5), "models": []}, "damaged"
     for key in state_at(5).keys() - {"format"}:
         yield {k: v for k, v in state_at(5).items() if k != key}, "damaged"
-    for key, value in {"members": [0, 9], "adjustments": [[9, "scale", 2, None, None]], "overall": -1}.items():
+    for key, value in {
+        "members": [0, 9],
+        "adjustments": [[9, "scale", 2, None, None]],
+        "overall": -1,
+    }.items():
         yield {**state_at(5), "eras": [{**state_at(5)["eras"][0], key: value}]}, "damaged"
     yield state_at(5, LINEAR.replace(optimizer="sgd")), "sgd"
     yield state_at(5, params={"head.w": (9,)}), "shape"

@@ -9,7 +9,11 @@ from lrplan import Param, Run
 
 NAMES = [
     "embed.weight",
-    *(f"text.layers.{i}.{part}.weight" for i in (0, 1, 10, 11) for part in ("q_proj", "k_proj", "mlp")),
+    *(
+        f"text.layers.{i}.{part}.weight"
+        for i in (0, 1, 10, 11)
+        for part in ("q_proj", "k_proj", "mlp")
+    ),
     "head.weight",
 ]
 
@@ -55,7 +59,11 @@ def test_matching_agrees_with_a_plain_search(pattern, name):
             return True
         if pattern[0] == "**":
             return any(begins(pattern[1:], name[skip:]) for skip in range(len(name) + 1))
-        return bool(name) and fnmatch.fnmatchcase(name[0], pattern[0]) and begins(pattern[1:], name[1:])
+        return (
+            bool(name)
+            and fnmatch.fnmatchcase(name[0], pattern[0])
+            and begins(pattern[1:], name[1:])
+        )
 
     expected = any(begins(pattern, name[skip:]) for skip in range(len(name)))
     assert bool(selected([".".join(name)], match=".".join(pattern), optional=True)) == expected
@@ -76,7 +84,10 @@ def test_patterns_that_would_backtrack_for_ever_finish(pattern):
         ([{"exclude": "pooler", "lr": 2}], ["exclude", "pooler"]),
         ([{"regex": "^x", "lr": 2}], ["regex", "matches no parameter"]),
         ([{"match": "head", "kind": "bias", "lr": 2}], ["matches no parameter"]),
-        ([{"match": "text", "lr": 2}, {"match": "mlp", "lr_mult": 3}], ["rule 2: never wins", "rule 1"]),
+        (
+            [{"match": "text", "lr": 2}, {"match": "mlp", "lr_mult": 3}],
+            ["rule 2: never wins", "rule 1"],
+        ),
         ([{"frozen": True}], ["never trains"]),
         ([{"lr_mult": 0}], ["never trains"]),
         ([{"frozen_until": "100%"}], ["never trains"]),
@@ -101,7 +112,10 @@ def test_a_pattern_that_begins_some_names_and_lies_inside_others_is_ambiguous():
 
 def test_each_row_is_settled_by_its_own_first_rule():
     rules = [{"match": "backbone", "lr_mult": 0.1}, {"kind": "norm", "wd_mult": 0}, {"lr_mult": 2}]
-    run = Run({"lr": 1e-3, "weight_decay": 0.05, "rules": rules}, shapes("backbone.norm.weight", "backbone.fc.weight", "head.w"))
+    run = Run(
+        {"lr": 1e-3, "weight_decay": 0.05, "rules": rules},
+        shapes("backbone.norm.weight", "backbone.fc.weight", "head.w"),
+    )
     got = [(run.lr(name), run.weight_decay(name)) for name in ("norm.weight", "fc.weight", "head")]
     assert got == [(1e-4, 0), (1e-4, 0.05), (2e-3, 0.05)]
 
@@ -129,17 +143,31 @@ def test_a_tied_parameter_cannot_get_two_values():
 
 
 def test_warmup_keeps_the_ratio_between_peaks():
-    run = Run({"lr": 2e-2, "schedule": {"warmup": 4}, "rules": [{"match": "b", "lr": 1e-5}]}, shapes("a", "b"))
-    assert [run.lr(name, step) for step in (1, 3) for name in "ab"] == close([1e-2, 5e-6, 2e-2, 1e-5])
+    run = Run(
+        {"lr": 2e-2, "schedule": {"warmup": 4}, "rules": [{"match": "b", "lr": 1e-5}]},
+        shapes("a", "b"),
+    )
+    assert [run.lr(name, step) for step in (1, 3) for name in "ab"] == close(
+        [1e-2, 5e-6, 2e-2, 1e-5]
+    )
 
 
 def test_one_part_has_its_own_schedule():
-    run = Run({"lr": 0.01, "rules": [{"match": "head", "lr": 0.1, "schedule": "cosine"}]}, shapes("body", "head"), 100)
+    run = Run(
+        {"lr": 0.01, "rules": [{"match": "head", "lr": 0.1, "schedule": "cosine"}]},
+        shapes("body", "head"),
+        100,
+    )
     assert (run.lr("head", 50), run.lr("body", 50)) == close((0.05, 0.01))
 
 
 def test_a_rules_schedule_begins_at_the_thaw_and_has_the_rest_of_the_run():
-    rule = {"match": "body", "lr": 1e-4, "frozen_until": 100, "schedule": [{"warmup": "10%"}, "linear"]}
+    rule = {
+        "match": "body",
+        "lr": 1e-4,
+        "frozen_until": 100,
+        "schedule": [{"warmup": "10%"}, "linear"],
+    }
     run = Run({"lr": 1e-3, "weight_decay": 0.1, "rules": [rule]}, shapes("body", "head"), 200)
     assert [run.lr("body", step) for step in (99, 100, 109, 155)] == close([0, 1e-5, 1e-4, 5e-5])
     assert (run.lr("head", 100), run.weight_decay("body", 99)) == (1e-3, 0)
@@ -147,7 +175,10 @@ def test_a_rules_schedule_begins_at_the_thaw_and_has_the_rest_of_the_run():
 
 def test_equal_settings_share_a_group_unless_their_rules_are_named_differently():
     def labels(first, second):
-        rules = [{"match": "a", "lr": 2, "name": first}, {"match": "b", "lr_mult": 2, "name": second}]
+        rules = [
+            {"match": "a", "lr": 2, "name": first},
+            {"match": "b", "lr_mult": 2, "name": second},
+        ]
         return Run({"lr": 1, "rules": rules}, shapes("a", "b", "c")).rates()
 
     assert labels(None, None) == {"a": 2, "default": 1}
@@ -156,8 +187,18 @@ def test_equal_settings_share_a_group_unless_their_rules_are_named_differently()
 
 
 def test_labels_are_unique_under_layer_decay():
-    plan = {"lr": 1, "layer_decay": 0.5, "weight_decay": 1, "rules": [{"kind": "bias", "wd_mult": 0}, {"name": "all", "lr": 1}]}
-    assert list(Run(plan, shapes(*blocks(2))).rates()) == ["all/depth_2", "all/bias/depth_2", "all/depth_1", "all/bias/depth_1"]
+    plan = {
+        "lr": 1,
+        "layer_decay": 0.5,
+        "weight_decay": 1,
+        "rules": [{"kind": "bias", "wd_mult": 0}, {"name": "all", "lr": 1}],
+    }
+    assert list(Run(plan, shapes(*blocks(2))).rates()) == [
+        "all/depth_2",
+        "all/bias/depth_2",
+        "all/depth_1",
+        "all/bias/depth_1",
+    ]
 
 
 def test_what_the_user_froze_stays_frozen_and_a_vain_thaw_is_reported():
@@ -189,7 +230,9 @@ def test_kinds_from_name_and_shape(name, shape, kind):
     assert Param(name, shape).kind == kind
 
 
-@pytest.mark.parametrize("params", [[(4, 4)], ["a"], {}, {"a": 4}, [Param("a", ()), Param("a", ())], None])
+@pytest.mark.parametrize(
+    "params", [[(4, 4)], ["a"], {}, {"a": 4}, [Param("a", ()), Param("a", ())], None]
+)
 def test_parameters_need_names_and_shapes(params):
     with refused():
         Run({"lr": 1}, params)

@@ -69,10 +69,20 @@ def test_a_scheduled_momentum_is_checked_before_training():
 
 
 def test_the_table_shows_each_group_and_the_rules_that_decided_it():
-    rules = [{"name": "[red]x", "match": "<b>", "lr_mult": 0.1}, {"kind": "bias", "frozen_until": 7}]
+    rules = [
+        {"name": "[red]x", "match": "<b>", "lr_mult": 0.1},
+        {"kind": "bias", "frozen_until": 7},
+    ]
     run = Run({"lr": 1e-3, "weight_decay": 0.05, "rules": rules}, shapes("<b>.w", *blocks(12)))
     text = str(run)
-    for part in ("[red]x", "1e-4", "0.05", "lr by rule 1", "blocks.{0..11}.fc.bias", "thaws at update 7"):
+    for part in (
+        "[red]x",
+        "1e-4",
+        "0.05",
+        "lr by rule 1",
+        "blocks.{0..11}.fc.bias",
+        "thaws at update 7",
+    ):
         assert part in text
     assert "&lt;b&gt;.w" in run._repr_html_()
 
@@ -90,7 +100,10 @@ def test_scale_applies_from_now_on_and_is_recorded():
     run.scale(0.1)
     assert [run.lr("body", s) for s in (49, 50, 60)] == close([5.1e-4, 2.5e-4, 2e-5])
     assert run.rates() == close({"default": 4e-5, "default/body": 2e-5})
-    assert [(e["step"], e["kind"], e["match"]) for e in run.history] == [(50, "scale", "body"), (60, "scale", None)]
+    assert [(e["step"], e["kind"], e["match"]) for e in run.history] == [
+        (50, "scale", "body"),
+        (60, "scale", None),
+    ]
 
 
 def test_set_lr_sets_the_highest_and_keeps_the_ratios():
@@ -113,7 +126,11 @@ def test_set_lr_sets_the_highest_and_keeps_the_ratios():
         (50, lambda run: run.observe(1), "plateau"),
         (50, lambda run: run.change(total=40), "from update 0"),
         (50, lambda run: run.change(run.plan.replace(optimizer="sgd")), "adamw"),
-        (50, lambda run: run.change(run.plan.replace(rules=[{"match": "x", "lr": 1}])), "no parameter"),
+        (
+            50,
+            lambda run: run.change(run.plan.replace(rules=[{"match": "x", "lr": 1}])),
+            "no parameter",
+        ),
         (50, lambda run: run.change(run.plan.replace(lr=1, on_change="continue")), "peak"),
         (100, lambda run: run.change(run.plan.replace(on_change="continue"), 200), "is 0"),
         (100, lambda run: run.change(run.plan.replace(on_change="restart")), "ends at 100"),
@@ -132,7 +149,11 @@ WARM = Plan(lr=1e-3, schedule=[{"warmup": 10}, "linear"])
 
 @pytest.mark.parametrize(
     ("on_change", "rates"),
-    [("follow", [7.5e-4, 3.75e-4]), ("continue", [5e-4, 2.5e-4]), ("restart", [1e-4, 7.5e-4 / 1.4])],
+    [
+        ("follow", [7.5e-4, 3.75e-4]),
+        ("continue", [5e-4, 2.5e-4]),
+        ("restart", [1e-4, 7.5e-4 / 1.4]),
+    ],
 )
 def test_how_a_new_plan_takes_over(on_change, rates):
     run = at(60, WARM, 110)
@@ -155,7 +176,9 @@ def test_blend_moves_from_the_old_rate_which_stays_fixed():
     run = at(50)
     run.scale(0.5)
     run.change(Plan(lr=1e-3, blend=4))
-    assert [run.lr("head", s) for s in range(50, 56)] == close([2.5e-4, 3.125e-4, 3.75e-4, 4.375e-4, 5e-4, 5e-4])
+    assert [run.lr("head", s) for s in range(50, 56)] == close(
+        [2.5e-4, 3.125e-4, 3.75e-4, 4.375e-4, 5e-4, 5e-4]
+    )
 
 
 def test_a_change_keeps_adjustments_unless_it_changes_the_peak():
@@ -181,12 +204,20 @@ def test_a_parameter_thawed_by_a_change_begins_its_own_schedule_then():
         {"exponential": {"factor": 0.5, "every": "1 epoch", "staircase": True}},
         {"piecewise": {"boundaries": ["1 epoch", "7 epochs"], "values": [1, 0.5, 0.1]}},
         {"repeat": {"phases": {"cosine": "1 epoch"}, "stretch": 2}},
-        [{"repeat": {"phases": {"linear": {"length": "2 epochs", "to": 0.5}}, "times": 3}}, "linear"],
+        [
+            {"repeat": {"phases": {"linear": {"length": "2 epochs", "to": 0.5}}, "times": 3}},
+            "linear",
+        ],
         {"maximum": {"of": ["linear", {"rsqrt": {"timescale": "1 epoch"}}]}},
     ],
 )
 def test_a_new_batch_size_keeps_the_position_in_epochs(spec):
-    plan = Plan(lr=1, total="10 epochs", schedule=spec, rules=[{"match": "body", "frozen_until": "5 epochs"}])
+    plan = Plan(
+        lr=1,
+        total="10 epochs",
+        schedule=spec,
+        rules=[{"match": "body", "frozen_until": "5 epochs"}],
+    )
     run = at(100, plan, None, updates_per_epoch=40)
     run.change(updates_per_epoch=80)
     run.advance(40)
@@ -194,7 +225,9 @@ def test_a_new_batch_size_keeps_the_position_in_epochs(spec):
     steady = Run(plan, PARAMS, updates_per_epoch=20)
     assert (run.step, run.total) == (140, 280)
     for name in PARAMS:
-        assert [run.lr(name, 140 + s) for s in range(140)] == close([steady.lr(name, 60 + s) for s in range(140)])
+        assert [run.lr(name, 140 + s) for s in range(140)] == close(
+            [steady.lr(name, 60 + s) for s in range(140)]
+        )
 
 
 def test_a_new_batch_size_leaves_lengths_in_updates_alone():

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from lrplan._errors import PlanError, quote, some, within
-from lrplan._parameters.param import Model, natural_order, words
+from lrplan._parameters.param import Model, guess_kind, natural_order, words
 from lrplan._parameters.patterns import Matcher, select
 from lrplan._parameters.stacks import Stack, find_stacks
 
@@ -21,7 +21,7 @@ _FEEDS = {"embed", "embedding", "embeddings", "embedder", "emb", "stem", "wte", 
 # Words that decide only where the order says nothing.
 _LIKELY_FOLLOWS = {"out", "output", "readout", "post", "last"}
 _LIKELY_FOLLOWS_WHOLE = {"norm", "ln", "layernorm", "layer_norm", "encoder_norm", "fc", "fc_norm"}
-_LIKELY_FEEDS = {"in", "inp", "input", "pre", "patch", "pos", "token", "tokens", "cls", "init"}
+_LIKELY_FEEDS = {"in", "inp", "input", "pre", "patch", "pos", "token", "tokens", "init"}
 
 
 def exponents(
@@ -143,9 +143,11 @@ class _Placer:
     def place(self, name: str, feeds: bool | None) -> int | None:
         path = tuple(name.split("."))
         param = self._model.by_name[name]
+        is_alias = name != param.name
+        kind = guess_kind(name, param.shape) if is_alias else param.kind
         root = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in self._towers), None)
         if root is None:
-            return self._deepest if (param.kind == "embedding" if feeds is None else feeds) else 0
+            return self._deepest if (kind == "embedding" if feeds is None else feeds) else 0
         stack = self._nearest_stack(self._towers[root], name)
         count = len(stack.blocks)
         below = path[len(_common([path[:-1], stack.path])) :]
@@ -154,8 +156,8 @@ class _Placer:
             for block in stack.blocks
         )
         if feeds is None and not in_a_stage:
-            feeds = _side_by_name(below, param.kind)
-        if feeds is None and self._model.ordered and name == param.name:
+            feeds = _side_by_name(below, kind)
+        if feeds is None and self._model.ordered and not is_alias:
             passed = bisect.bisect_left(self._openings[id(stack)], self._position[name])
             if passed == count:
                 return int(in_a_stage)

@@ -55,7 +55,8 @@ def _sampled(title: str, line: Timeline) -> _Drawn:
     if era.brief.plan.layer_decay and not era.model.ordered:
         ordered.sort(key=lambda row: -(era.verdicts[row[1][0]].exponent or 0))
     labels = [
-        era.group_of(members[0]).track.settings.name or summary(members, 44) for _, members in ordered
+        era.group_of(members[0]).track.settings.name or summary(members, 44)
+        for _, members in ordered
     ]
     import numpy as np
 

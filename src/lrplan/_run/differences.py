@@ -133,5 +133,3 @@ def _first(lines: list[str], most: int, what: str) -> list[str]:
     if len(lines) <= most + 1:
         return lines
     return [*lines[: most - 1], f"  ... {len(lines) - most:,} more {what} ...", lines[-1]]
-
-

@@ -93,5 +93,3 @@ def slug(patterns: Iterable[str]) -> str:
     """Patterns in the characters that every logger accepts in a key."""
     parts = (re.sub(r"[^\w.]+", "_", p.replace("..", "_")).replace("._", ".") for p in patterns)
     return "_".join(filter(None, (re.sub(r"_?\.+", ".", part).strip("._") for part in parts)))
-
-

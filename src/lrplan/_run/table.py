@@ -52,7 +52,9 @@ class Table:
     def _title(self) -> str:
         era, params = self.era, self.era.model.params
         of = "" if era.total is None else f" of {era.total:,}"
-        title = f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {self.step:,}{of}"
+        title = (
+            f"{era.model.algorithm or era.brief.plan.optimizer.name} at update {self.step:,}{of}"
+        )
         trained = size_of(p for p in params if not era.group_of(p.name).frozen(self.step))
         if size := size_of(params):
             title += f": training {_size(trained)} of {_size(size)} weights"
@@ -109,7 +111,9 @@ class Table:
         for verdict in {id(v): v for v in map(self.era.verdicts.__getitem__, names)}.values():
             for row, rule in verdict.winners:
                 deciders[row].add(rule + 1)
-        reasons = [f"{row} by rule {', '.join(map(str, sorted(at)))}" for row, at in deciders.items()]
+        reasons = [
+            f"{row} by rule {', '.join(map(str, sorted(at)))}" for row, at in deciders.items()
+        ]
         reasons = reasons or ["by the plan"]
         if self.era.verdicts[group.names[0]].exponent:
             reasons.append("layer decay")
@@ -125,7 +129,9 @@ class Table:
 def _line(label: Text, cells: tuple[str, ...], width: int) -> Text:
     numbers = "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
     gap = width - len(numbers) - label.cell_len
-    return Text.assemble(label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers)
+    return Text.assemble(
+        label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers
+    )
 
 
 def _broken(line: str, width: int) -> Iterator[str]:

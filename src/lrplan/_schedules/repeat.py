@@ -17,6 +17,7 @@ from lrplan._schedules.maths import Math
 from lrplan._schedules.phase import Phase, PhaseList
 
 MAX_STRETCHED_CYCLES = 2_000
+_BEYOND_ANY_RUN = 2**40
 
 
 class Repeat(Phase, name="repeat"):
@@ -56,7 +57,7 @@ class Repeat(Phase, name="repeat"):
         room = None if last is None else frame.clock.as_if_steady(unit, last) - origin
         first = self._first_cycle(frame, room)
         if self.stretch != 1:
-            horizon = Math.last_step if end is None or room is None else room
+            horizon = _BEYOND_ANY_RUN if end is None or room is None else room
             return Shifted(self._fit_stretched(first, level, horizon), origin)
         period = self._cycle_length(first)
         with within("phases"):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.utils.naming import to_snake_case
 
 from lrplan._errors import PlanError
@@ -39,25 +40,27 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
         types = (base.__name__ for base in type(layer).__mro__)
         yield name, variable, kind_in_layer(types, name, variable.shape)
     children = [child for child in layer._layers if child.weights]
-    given = {id(child): child.name for child in children if _was_named(child)}
-    taken.update(dict.fromkeys(given.values(), 1))
-    seen: Counter[str] = Counter()
+    unnamed = [child for child in children if not _was_named(child) and id(child) not in attributes]
     for child in children:
-        if id(child) in given:
-            segment = _numbered(child.name, seen)
+        alike = [each for each in unnamed if type(each) is type(child)]
+        if _was_named(child):
+            segment = child.name
+        elif id(child) in attributes:
+            segment = attributes[id(child)]
+        elif len(alike) == 1:
+            segment = to_snake_case(type(child).__name__)
         else:
-            segment = _numbered(
-                attributes.get(id(child), to_snake_case(type(child).__name__)), taken
-            )
-        yield from _walk(f"{prefix}{segment}.", child)
+            # Not `dense_1`, which `summary()` may show for another of them.
+            segment = f"{type(child).__name__}_{alike.index(child)}"
+        yield from _walk(f"{prefix}{_numbered(segment, taken)}.", child)
 
 
 def _was_named(layer: Any) -> bool:
     """Keras numbers the other layers by how many the process has made, so their names drift."""
-    if not re.fullmatch(rf"{to_snake_case(type(layer).__name__)}(_\d+)?", layer.name):
-        return True
-    arguments = getattr(getattr(layer, "_auto_config", None), "config", {})
-    return bool(arguments.get("name"))
+    stem = to_snake_case(type(layer).__name__)
+    automatic = re.fullmatch(rf"{stem}(?:_(\d+))?", layer.name)
+    made = (get_global_attribute("object_name_uids") or {}).get(stem, 0)
+    return not automatic or int(automatic[1] or 0) >= made
 
 
 def _attributes(layer: Any) -> dict[int, str]:

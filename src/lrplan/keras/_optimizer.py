@@ -120,7 +120,7 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def learning_rate(self) -> Any:
         """The highest rate of the next update."""
         rows = self._rows()
-        return ops.max(ops.where(rows.training, rows.rates * self._factors, 0.0))
+        return ops.max(ops.where(rows.training, rows.rates * self._factors.value, 0.0))
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
@@ -134,8 +134,10 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         era, rows, names = self.run._timeline.era, self._rows(), self._link.names
         planned = era.brief.plan.optimizer
         options = planned.__dict__ | {key: ops.reshape(v, ()) for key, v in rows.options.items()}
-        debias = updates.debiasing(planned, options, ops.cast(self._counts + 1, "float32"), _ARRAYS)
-        rates, ratios = rows.rates * self._factors, list(ops.unstack(self._ratios.value))
+        debias = updates.debiasing(
+            planned, options, ops.cast(self._counts.value + 1, "float32"), _ARRAYS
+        )
+        rates, ratios = rows.rates * self._factors.value, list(ops.unstack(self._ratios.value))
         reached = np.zeros(len(names), bool)
         for grad, variable in zip(grads, variables, strict=True):
             row = self._get_variable_index(variable)
@@ -163,7 +165,7 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             if ratio is not None:
                 ratios[row] = ops.cast(ratio, "float32")
         moved = ops.logical_and(rows.training, reached)
-        self._ratios.assign(ops.where(moved, ops.stack(ratios), self._ratios))
+        self._ratios.assign(ops.where(moved, ops.stack(ratios), self._ratios.value))
         self._counts.assign_add(ops.cast(moved, "int32"))
         self._step.assign_add(1)
 
@@ -230,7 +232,7 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         ]
         for name, key, slot in slots:
             saved = loaded.moments.get(name, {}).get(key)
-            slot.assign(ops.zeros_like(slot) if saved is None else np.array(saved))
+            slot.assign(ops.zeros_like(slot.value) if saved is None else np.array(saved))
         self._counts.assign([loaded.counts.get(name, 0) for name in names])
         self._iterations.assign(loaded.line.step * steps + (pending if pending < steps else 0))
         announce(loaded.news)

@@ -11,6 +11,8 @@ import numpy as np
 
 from lrplan._errors import PlanError, quote, some
 from lrplan._plan.optimizers import Adam, Sgd
+from lrplan._run import stored
+from lrplan._run.updates import moment_names
 from lrplan._run.differences import adopted, report
 from lrplan._run.run import Run, announce
 from lrplan._run.timeline import Timeline
@@ -83,6 +85,9 @@ def _from_ours(
 ) -> tuple[Timeline, str, dict[str, int]]:
     past = timeline_of(node["record"], node["step"])
     counts = np.asarray(unboxed(node["count"])).tolist()
+    kept = set(moment_names(past.era.brief.plan.optimizer))
+    if np.shape(counts) != (len(row_names(past)),) or set(node.get("moments") or ()) != kept:
+        raise stored.damaged("its counts or its moments do not go with its record")
     by_name = dict(zip(row_names(past), counts, strict=True))
     marks = Marks(*np.asarray(unboxed(node["marks"])).tolist())
     if marks.updated_by != marks.plan:

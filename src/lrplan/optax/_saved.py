@@ -68,17 +68,16 @@ def stock_count(tree: Any) -> int | None:
 
 def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, bool]:
     """`fresh` with its wrappers' saved state if they are the same, and whether they were."""
-    ours = [
-        name.removesuffix("record")
-        for name, _, _ in named_leaves(fresh)
-        if name.split(".")[-1] == "record"
-    ]
-    new = {name: array for name, array, _ in named_leaves(fresh) if not name.startswith(ours[0])}
-    old = arrays_by_name(getattr(saved, "opt_state", saved), new)
-    old = {name: array for name, array in old.items() if not name.startswith(ours[0])}
+    new = _around_the_plan(arrays_by_name(fresh, ()))
+    old = _around_the_plan(arrays_by_name(getattr(saved, "opt_state", saved), ()))
     same = old.keys() == new.keys() and all(np.shape(old[name]) == new[name].shape for name in new)
     values = old if same else {name: step for name in new if name.split(".")[-1] == "gradient_step"}
     leaves = [
         replaced(a, values[name]) if name in values else a for name, a, _ in named_leaves(fresh)
     ]
     return jax.tree.structure(fresh).unflatten(leaves), same
+
+
+def _around_the_plan(arrays: dict[str, Any]) -> dict[str, Any]:
+    ours = tuple(name.removesuffix("marks") for name in arrays if name.split(".")[-1] == "marks")
+    return {name: array for name, array in arrays.items() if not name.startswith(ours[:1])}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+import numpy as np
 import paddle
 
 from lrplan._errors import PlanError, quote
@@ -169,7 +170,10 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             )
         loaded = by_name.unflatten(self.run, state_dict[by_name.RUN_KEY], state_dict)
         moments = {
-            name: {k: paddle.to_tensor(a, place=self._tensors[name].place) for k, a in own.items()}
+            name: {
+                k: paddle.to_tensor(np.array(a), place=self._tensors[name].place)
+                for k, a in own.items()
+            }
             for name, own in loaded.moments.items()
         }
         self.run._adopt(loaded.line)

@@ -46,9 +46,11 @@ def save(driver: Driver) -> dict[str, Any]:
     }
     if driver.primed or may_be_distributed():
         # A strict distributed load wants an entry for all that requires a gradient.
+        # Where there are no moments, as under plain SGD, these entries also carry the count.
+        count = DUMMY if any(map(is_real, driver.optimizer.state.values())) else step
         for index, (_, tensor) in enumerate(driver.groups.named_tensors()):
             if tensor.requires_grad:
-                saved["state"].setdefault(index, {COUNT_KEY: step})
+                saved["state"].setdefault(index, {COUNT_KEY: count})
     record = _record(driver)
     for group in saved["param_groups"]:
         group[RUN_KEY] = record
@@ -100,6 +102,9 @@ def load(driver: Driver, saved: Any) -> None:
     else:
         past, running = stored.restore(record["run"]), record["running"]
         if count in (DUMMY, past.step) or (count < past.step and NAMES_KEY not in saved):
+            # After a partial load, what had no moments still holds those of the dummy step.
+            for name in record["stateless"]:
+                moments.pop(name, None)
             line, news = driver.run._resumed(past)
             news = "\n  ".join(filter(None, [news, _lost(past, line, record, moments)]))
         elif NAMES_KEY in saved:

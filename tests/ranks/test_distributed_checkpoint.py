@@ -1,0 +1,102 @@
+"""torch.distributed.checkpoint in one process."""
+
+import itertools
+import json
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from helpers import close, refused
+from ranks.jobs import PLAN, load, save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch_helpers import Net, assert_same_weights, on_disk, train
+
+import lrplan.tools
+import lrplan.torch
+from lrplan import Plan
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def bound(plan):
+    model = Net()
+    if plan == "NAdam":
+        return model, lrplan.torch.attach(torch.optim.NAdam(model.parameters()), model, PLAN)
+    return model, lrplan.torch.optimizer(model, plan)
+
+
+@pytest.mark.parametrize("step", [0, 2, 6])
+@pytest.mark.parametrize(
+    "name", ["sgd", {"sgd": {"momentum": 0.9, "dampening": 0.5}}, "adam", "lamb", "NAdam"], ids=str
+)
+def test_the_dummy_step_changes_nothing(tmp_path, name, step):
+    plan = (
+        name
+        if name == "NAdam"
+        else PLAN.replace(optimizer=name, schedule={"linear": {"start": 0, "to": 1}})
+    )
+    whole, saving, loading = (bound(plan) for _ in range(3))
+    train(*whole, range(9))
+    train(*saving, range(step))
+    save(*saving, tmp_path)
+    load(*loading, tmp_path)
+    for pair in (saving, loading):
+        train(*pair, range(step, 9))
+        assert_same_weights(pair[0], whole[0])
+
+
+def test_default_options_serve_a_plan_that_keeps_its_groups(tmp_path):
+    plan = Plan(lr=0.1, schedule={"linear": 10}, rules=[{"match": "stem", "frozen": True}])
+    old, new = bound(plan), bound(plan)
+    train(*old, range(4))
+    dcp.save({"optimizer": get_optimizer_state_dict(*old)}, checkpoint_id=tmp_path)
+    dcp.load(state := {"optimizer": get_optimizer_state_dict(*new)}, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*new, state["optimizer"])
+    assert new[1].run.lr("head") == close(0.06)
+    json.dumps(on_disk(new[1].state_dict())["param_groups"])
+
+
+GROUPINGS = [
+    None,
+    [{"kind": "bias", "lr": 1}],
+    [{"match": m, "lr": i} for i, m in enumerate(["head", "fc", "norm"], 1)],
+]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(GROUPINGS, 2)))
+def test_without_flattening_count_and_history_are_never_lost_silently(
+    tmp_path, name, before, after
+):
+    old, new = (bound(Plan(optimizer=name, lr=0.01, rules=rules)) for rules in (before, after))
+    old[1].run.scale(0.001)
+    train(*old, range(3))
+    dcp.save({"optimizer": get_optimizer_state_dict(*old)}, checkpoint_id=tmp_path)
+    state = {"optimizer": get_optimizer_state_dict(*new)}
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        set_optimizer_state_dict(*new, state["optimizer"], options=StateDictOptions(strict=False))
+    assert new[1].run.step == 3
+    assert bool(new[1].run.history) != ("lost" in str(caught[0].message))
+
+
+def test_moments_that_the_checkpoint_api_dropped_are_missed(tmp_path):
+    old, new = bound(PLAN), bound(PLAN)
+    train(*old, range(6))
+    train(*new, range(1))  # now no dummy step gives the frozen layer a place for its moments
+    save(*old, tmp_path)
+    with refused("stem.weight", "no state yet"):
+        load(*new, tmp_path)
+
+
+def test_a_stock_folder_is_inspected(tmp_path):
+    train(model := Net(), stock := torch.optim.Adam(model.parameters(), 0.5), range(2))
+    dcp.save({"optimizer": get_optimizer_state_dict(model, stock)}, checkpoint_id=tmp_path)
+    [found] = lrplan.tools.inspect(tmp_path)
+    assert (found.step, list(found.rates.values())) == (2, [0.5])

@@ -1,0 +1,87 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, close, one_warning
+from ranks import jobs
+from torch_helpers import Net, assert_same_weights, train
+
+import lrplan.tools
+import lrplan.torch
+
+pytestmark = [
+    pytest.mark.xdist_group("ranks"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
+JOBS = [
+    "a_killed_job_ends_as_one_that_never_stopped",
+    "ddp_thaws_whether_bound_before_or_after_wrapping",
+    "the_first_thawed_update_is_averaged",
+    "a_thaw_that_ddp_would_not_average_is_refused",
+    "fsdp2_equals_one_process_with_one_collective_for_the_norms",
+    "replicated_shards_are_not_counted_twice",
+    "stale_and_flattened_parameters_are_refused",
+    "an_edit_and_a_metric_reach_all_ranks_at_one_update",
+    "accelerate_counts_each_update_once",
+    "trainer_resumes_exactly",
+]
+
+
+def on_two_ranks(folder, names):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    ranks = [
+        subprocess.Popen([sys.executable, jobs.__file__, folder, rank, *names], env=environment)
+        for rank in "01"
+    ]
+    try:
+        return [rank.wait(300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Starting a process costs seconds, so one pair runs all the jobs."""
+    folder = tmp_path_factory.mktemp("ranks")
+    assert -signal.SIGKILL in on_two_ranks(folder, ["killed"])
+    on_two_ranks(folder, JOBS)
+    return folder
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_on_two_ranks(folder, job):
+    for rank in "01":
+        outcome = (folder / f"{job}-{rank}").read_text()
+        assert outcome == "passed", outcome
+
+
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_run_saved_on_two_ranks_resumes_on_one(folder, step):
+    whole, its = jobs.alone(jobs.PLAN, 2)
+    its.run.scale(0.5, "head.weight")
+    train(whole, its, range(2, 10))
+    model = Net()
+    jobs.load(
+        model, optimizer := lrplan.torch.optimizer(model, jobs.PLAN), folder / f"whole/step-{step}"
+    )
+    train(model, optimizer, range(step, 10))
+    assert_same_weights(model, whole, 1e-5)
+    assert optimizer.run.history == its.run.history
+    assert lrplan.tools.inspect(folder / f"whole/step-{step}")[0].rates == its.run.rates(step)
+
+
+def test_and_under_a_changed_plan(folder):
+    model = Net()
+    optimizer = lrplan.torch.optimizer(
+        model, jobs.PLAN.replace(rules=[{"kind": "bias", "lr": 1}], total=12)
+    )
+    with one_warning("total: 10 -> 12"):
+        jobs.load(model, optimizer, folder / "whole/step-6")
+    assert (optimizer.run.lr("head.bias"), optimizer.run.lr("head.weight")) == close((0.5, 0.0025))
+    assert (
+        optimizer.state[model.stem.bias]["step"],
+        model.blocks[0].norm.bias in optimizer.state,
+    ) == (2, False)

@@ -1,0 +1,97 @@
+import numpy as np
+import paddle
+import pytest
+from helpers import close, refused
+from paddle import nn
+
+import lrplan.paddle
+from lrplan import Plan
+
+SGD = Plan(optimizer="sgd", lr=1, schedule={"linear": 8})
+
+
+def net(**bias):
+    paddle.seed(0)
+    head = nn.Linear(2, 1, bias_attr=paddle.ParamAttr(**bias))
+    return nn.Sequential(("body", nn.Linear(2, 2)), ("bn", nn.BatchNorm1D(2)), ("head", head))
+
+
+def loss(model):
+    """The gradient of the head's bias is 1."""
+    return model(paddle.to_tensor([[1.0, 2.0], [0.0, -3.0]])).mean()
+
+
+def train(model, optimizer, count):
+    for _ in range(count):
+        loss(model).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return -model.head.bias.item()
+
+
+def test_names_and_kinds_are_the_models_own():
+    plan = SGD.replace(rules=[{"kind": "norm", "lr": 2}, {"match": "^body.weight", "lr": 3}])
+    optimizer = lrplan.paddle.optimizer(net(), plan)
+    assert isinstance(optimizer, paddle.optimizer.Optimizer)
+    assert (optimizer.run.lr("bn"), optimizer.get_lr()) == (2, 3)
+
+
+def test_a_parameters_own_multiplier_is_applied_and_reported():
+    model = net(learning_rate=0.5)
+    optimizer = lrplan.paddle.optimizer(model, SGD.replace(rules=[{"match": "head", "lr_mult": 4}]))
+    assert (optimizer.run.lr("head.bias"), train(model, optimizer, 1)) == (2, 2)
+    model.head.bias.optimize_attr["learning_rate"] = 1.0
+    with refused("behind"):
+        train(model, optimizer, 1)
+
+
+def test_weights_equal_paddles_own_adamw():
+    ours, theirs = net(), net()
+    clip = nn.ClipGradByGlobalNorm(0.5)
+    train(ours, lrplan.paddle.optimizer(ours, {"lr": 0.01, "weight_decay": 0.1}, grad_clip=clip), 5)
+    train(
+        theirs,
+        paddle.optimizer.AdamW(
+            0.01, parameters=theirs.parameters(), weight_decay=0.1, grad_clip=clip
+        ),
+        5,
+    )
+    np.testing.assert_allclose(ours.bn.bias.numpy(), theirs.bn.bias.numpy(), 1e-5)
+
+
+def test_a_frozen_layer_costs_no_backward_pass_and_a_later_plan_thaws_it():
+    model = net()
+    model.bn.bias.stop_gradient = True
+    lrplan.paddle.optimizer(model, SGD.replace(rules=[{"match": "body", "frozen": True}]))
+    assert model.body.weight.stop_gradient
+    lrplan.paddle.optimizer(model, SGD)
+    assert (model.body.weight.stop_gradient, model.bn.bias.stop_gradient) == (False, True)
+
+
+def test_minimize_and_a_scaler_apply_one_update_each():
+    model, scaler = net(), paddle.amp.GradScaler(enable=False)
+    optimizer = lrplan.paddle.optimizer(model, SGD)
+    for apply in (optimizer.minimize, lambda value: scaler.step(optimizer)):
+        (value := loss(model)).backward()
+        apply(value)
+        optimizer.clear_grad()
+    assert -model.head.bias.item() == close(1.875)
+
+
+@pytest.mark.parametrize(
+    ("act", "part"),
+    [
+        (lambda optimizer: optimizer.set_lr(0.1), "run.set_lr"),
+        (lambda optimizer: optimizer.set_state_dict({"linear_0.w_0_moment1_0": 0}), "advance"),
+        (
+            lambda _: lrplan.paddle.optimizer(
+                net(regularizer=paddle.regularizer.L2Decay(1.0)), SGD
+            ),
+            "regularizer",
+        ),
+        (lambda _: lrplan.paddle.optimizer(net().parameters(), SGD), "no names"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(act, part):
+    with refused(part):
+        act(lrplan.paddle.optimizer(net(), SGD))

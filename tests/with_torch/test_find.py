@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+import torch
+from helpers import close, refused
+from torch import nn
+from torch_helpers import Net, assert_same_weights, loss, ones, train
+
+import lrplan.torch
+
+PLAN = {
+    "lr": 0.01,
+    "schedule": [{"warmup": 5}, "cosine"],
+    "rules": [{"match": "0.stem", "lr_mult": 0.1}],
+}
+
+
+def test_the_sweep_keeps_the_plans_ratios():
+    model, seen = nn.ParameterDict(ones("a", "b")), []
+    plan = {
+        "optimizer": "sgd",
+        "lr": 3,
+        "schedule": {"warmup": 9},
+        "rules": [{"match": "b", "lr_mult": 0.1}],
+    }
+
+    def measured(batch):
+        seen.append(torch.cat([model.a, model.b]).detach())
+        return (model.a + model.b).sum()
+
+    optimizer = lrplan.torch.optimizer(model, plan)
+    found = lrplan.torch.find(
+        model, optimizer, measured, [0], low=1e-5, high=1e-1, steps=5, progress=False
+    )
+    assert found.peaks == close([1e-5, 1e-4, 1e-3, 1e-2, 1e-1])
+    moved = -torch.stack(seen).diff(dim=0)
+    assert moved.tolist() == [close([peak, peak / 10], rel=1e-6) for peak in found.peaks[:-1]]
+
+
+@pytest.mark.parametrize("fails_at", [None, 7])
+def test_everything_is_restored_exactly(fails_at):
+    def noisy(step):
+        if step == fails_at:
+            raise KeyboardInterrupt
+        return loss(model, step)
+
+    model = nn.Sequential(Net(), nn.BatchNorm1d(2), nn.Dropout())
+    optimizer = lrplan.torch.optimizer(model, PLAN, 20)
+    train(model, optimizer, range(3))
+    loss(model, 9).backward()
+    (twin, twins), random = copy.deepcopy((model, optimizer)), torch.get_rng_state()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        theirs.grad = ours.grad.clone()
+    with pytest.raises(KeyboardInterrupt) if fails_at else torch.no_grad():
+        lrplan.torch.find(model, optimizer, noisy, range(10), steps=30, progress=False)
+    assert optimizer.run.state_dict() == twins.run.state_dict()
+    train(model, optimizer, range(3))
+    torch.set_rng_state(random)
+    train(twin, twins, range(3))
+    assert_same_weights(model, twin)
+
+
+def test_it_stops_on_divergence_and_suggests_a_peak_that_trains(tmp_path):
+    model = Net()
+    optimizer = lrplan.torch.optimizer(model, {"optimizer": "sgd", "lr": 1})
+    found = lrplan.torch.find(model, optimizer, lambda step: loss(model, step), range(9), high=1e3)
+    assert found.suggestion < found.peaks[-1] < 10
+    optimizer.run.set_lr(found.suggestion)
+    train(model, optimizer, range(100))
+    assert loss(model, 0) < 0.1 * loss(Net(), 0)
+    found.plot(tmp_path / "range.svg")
+    assert "suggested" in (tmp_path / "range.svg").read_text()
+    with refused("no batches"):
+        lrplan.torch.find(model, optimizer, loss, [], progress=False)
