@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
 import core
 import jax
 import jax_steps

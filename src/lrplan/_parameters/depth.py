@@ -137,8 +137,8 @@ class _Placer:
         }
 
     def _opening(self, block: list[str]) -> int:
-        own = [name for name in block if self._model.by_name[name].name == name]
-        return min(map(self._position.__getitem__, own or block))
+        own = (name for name in block if self._model.by_name[name].name == name)
+        return self._position[next(own, block[0])]
 
     def place(self, name: str, feeds: bool | None) -> int | None:
         path = tuple(name.split("."))

@@ -18,7 +18,7 @@ KINDS: tuple[str, ...] = get_args(Kind)
 WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, slots=True)
 class Param:
     """A parameter, without its numbers. A kind left out is taken from name and shape.
 
@@ -53,13 +53,12 @@ class Param:
         if kind is not None and kind not in KINDS:
             fix = f"{nearest(str(kind), KINDS)}The kinds are: {', '.join(KINDS)}."
             raise PlanError(f"{quote(kind)}, given for {quote(name)}, is no kind", fix)
-        self.__dict__.update(
-            name=name,
-            shape=sizes,
-            kind=kind or guess_kind(name, sizes),
-            aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
-            frozen=bool(frozen),
-        )
+        assign = object.__setattr__  # past the frozen class's own
+        assign(self, "name", name)
+        assign(self, "shape", sizes)
+        assign(self, "kind", kind or guess_kind(name, sizes))
+        assign(self, "aliases", (aliases,) if isinstance(aliases, str) else tuple(aliases))
+        assign(self, "frozen", bool(frozen))
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -96,10 +95,11 @@ _PLAIN_LEAVES = ("weight", "kernel", "w")
 
 def guess_kind(name: str, shape: Sequence[int]) -> str:
     """The kind that a name and a shape suggest, where the type of the layer is not known."""
-    segments = name.split(".")
-    while len(segments) > 2 and segments[-2].isdigit():
-        del segments[-2]  # in `norms.0.weight`, the list's name tells
-    return _guess_kind(segments[-2] if len(segments) > 1 else "", segments[-1], len(shape))
+    path, _, leaf = name.rpartition(".")
+    path, _, owner = path.rpartition(".")
+    while path and owner.isdigit():
+        path, _, owner = path.rpartition(".")  # in `norms.0.weight`, the list's name tells
+    return _guess_kind(owner, leaf, len(shape))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -161,7 +161,7 @@ class Model:
     @functools.cached_property
     def by_name(self) -> dict[str, Param]:
         """Every name, aliases too."""
-        return {name: param for param in self.params for name in param._names}
+        return {name: p for p in self.params for name in (p.name, *p.aliases)}
 
     @classmethod
     def of(cls, params: Any) -> Model:

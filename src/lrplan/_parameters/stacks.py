@@ -5,66 +5,49 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from lrplan._parameters.param import Model, Param, words
 
 _NUMBERED = re.compile(r"(.*?)(\d+)", re.ASCII)
+_NUMBERS = re.compile(r"\d+(?=\.)", re.ASCII)
 _SIDE_BY_SIDE = {"expert", "experts", "heads", "branch", "branches", "adapters"}
 _LISTS_OF_BLOCKS = {"h", "layer", "layers", "block", "blocks", "resblocks", "stage", "stages"}
 
 
 class Node:
-    """A module, as far as names show it: a prefix, and what lies under it."""
+    """A module, as far as names show it. It is taken apart only as far as the search looks."""
 
-    def __init__(self, path: tuple[str, ...]) -> None:
+    def __init__(self, model: Model, path: tuple[str, ...], names: list[str]) -> None:
         self.path = path
-        self.children: dict[str, Node] = {}
-        self.leaves: dict[str, Param] = {}
-
-    @classmethod
-    def of(cls, model: Model) -> Node:
-        root = cls(())
-        nodes = {"": root}
-
-        def node_at(prefix: str) -> Node:
-            if prefix not in nodes:
-                above, _, segment = prefix.rpartition(".")
-                parent = node_at(above)
-                nodes[prefix] = parent.children[segment] = cls((*parent.path, segment))
-            return nodes[prefix]
-
-        for name, param in model.by_name.items():
-            prefix, _, leaf = name.rpartition(".")
-            (nodes.get(prefix) or node_at(prefix)).leaves[leaf] = param
-        return root
-
-    @property
-    def name(self) -> str:
-        return ".".join(self.path)
-
-    def walk(self) -> Iterator[Node]:
-        pending = [self]
-        while pending:
-            node = pending.pop()
-            yield node
-            pending.extend(node.children.values())
-
-    def params(self) -> Iterator[Param]:
-        return (param for node in self.walk() for param in node.leaves.values())
-
-    def names(self) -> list[str]:
-        return [".".join((*node.path, leaf)) for node in self.walk() for leaf in node.leaves]
+        self.names = names  # of all that lies under it
+        self._model = model
+        self._offset = sum(len(segment) + 1 for segment in path)
 
     @functools.cached_property
-    def outline(self) -> frozenset[tuple[object, ...]]:
+    def children(self) -> dict[str, Node]:
+        below, offset = defaultdict(list), self._offset
+        for name in self.names:
+            if (end := name.find(".", offset)) >= 0:
+                below[name[offset:end]].append(name)
+        return {key: Node(self._model, (*self.path, key), names) for key, names in below.items()}
+
+    def params(self) -> Iterator[Param]:
+        return map(self._model.by_name.__getitem__, self.names)
+
+    @functools.cached_property
+    def outline(self) -> frozenset[tuple[str, int]]:
         """What lies under it, with numbers and sizes left out."""
         return frozenset(
-            (*map(_unnumbered, node.path[len(self.path) :]), leaf, len(param.shape))
-            for node in self.walk()
-            for leaf, param in node.leaves.items()
+            (_NUMBERS.sub("", name[self._offset :]), len(param.shape))
+            for name, param in zip(self.names, self.params(), strict=True)
         )
+
+    @property
+    def has_children(self) -> bool:
+        return any(name.find(".", self._offset) >= 0 for name in self.names)
 
     def shapes(self) -> frozenset[tuple[int, ...]]:
         return frozenset(param.shape for param in self.params())
@@ -78,11 +61,6 @@ class Node:
         return [[members[n] for n in sorted(members)] for members in by_stem.values()]
 
 
-@functools.lru_cache(maxsize=4096)
-def _unnumbered(segment: str) -> str:
-    return segment.rstrip("0123456789")
-
-
 @dataclass
 class Stack:
     path: tuple[str, ...]  # of the module that holds it
@@ -92,7 +70,7 @@ class Stack:
 
 
 def find_stacks(model: Model) -> list[Stack]:
-    root = Node.of(model)
+    root = Node(model, (), list(model.by_name))
     return list(_search(root, _stack_of_modules)) or list(_search(root, _stack_of_layers))
 
 
@@ -129,7 +107,7 @@ def _without_companions(found: dict[Node, list[Stack]]) -> Iterator[Stack]:
             leads = bool(stack.stages) and order.index(other) < order.index(owner)
             for entry, size, end in zip(entries, sizes, itertools.accumulate(sizes), strict=True):
                 block = end - 1 - (size if leads else 0)
-                stack.beside.update(dict.fromkeys(other.children[entry].names(), block))
+                stack.beside.update(dict.fromkeys(other.children[entry].names, block))
     return (stack for node in order if node not in companions for stack in found[node])
 
 
@@ -148,7 +126,7 @@ def _alike(one: Node, other: Node) -> bool:
 
 def _repeated(family: list[Node]) -> list[Node]:
     """The members that are blocks: modules of modules, of which some are alike."""
-    modules = [member for member in family if member.children]
+    modules = [member for member in family if member.has_children]
     if len(family) == 1:
         return modules if _title(family) & _LISTS_OF_BLOCKS else []
     pairs = itertools.chain(itertools.pairwise(modules), zip(modules, modules[2:], strict=False))
@@ -175,9 +153,9 @@ def _stack_of_modules(family: list[Node]) -> Stack | None:
             return None  # whole models, side by side
         # Stages hold little but blocks, or grow wider. Blocks that hold parallel parts do neither.
         if not all(extras) or len({blocks[0].shapes() for blocks in inner}) > 1:
-            blocks = [block.names() for blocks in inner for block in blocks]
+            blocks = [block.names for blocks in inner for block in blocks]
             return Stack(path, blocks, list(map(len, inner)))
-    return Stack(path, [member.names() for member in members])
+    return Stack(path, [member.names for member in members])
 
 
 def _inner_blocks(member: Node) -> list[Node]:
@@ -185,7 +163,7 @@ def _inner_blocks(member: Node) -> list[Node]:
         for family in holder.families():
             # The one block of a short stage need not be in a list named like blocks.
             lone = family if len(family) == 1 and family[0].path[-1] == "0" else []
-            blocks = _repeated(family) or [block for block in lone if block.children]
+            blocks = _repeated(family) or [block for block in lone if block.has_children]
             if blocks and not _side_by_side(family):
                 return blocks
     return []
@@ -199,7 +177,7 @@ def _outside(member: Node, blocks: list[Node]) -> list[Param]:
 def _stack_of_layers(family: list[Node]) -> Stack | None:
     """A list of single layers counts only if it is named, has no gaps and repeats exactly."""
     path = family[0].path
-    stem = _unnumbered(path[-1])
+    stem = path[-1].rstrip("0123456789")
     numbers = [int(member.path[-1][len(stem) :]) for member in family]
     titled = bool(_title(family) & _LISTS_OF_BLOCKS)
     named = titled or stem.endswith("_") or (not stem and len(path) > 1)
@@ -207,4 +185,4 @@ def _stack_of_layers(family: list[Node]) -> Stack | None:
         return None
     if len({(member.outline, titled or member.shapes()) for member in family}) > 1:
         return None
-    return Stack(path[:-1], [member.names() for member in family])
+    return Stack(path[:-1], [member.names for member in family])

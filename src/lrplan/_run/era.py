@@ -153,7 +153,13 @@ class Era:
         group = self.groups[index]
         if group.frozen(step):
             return 0.0
-        return self.unadjusted(group.track, step) * self.factor(index, step)
+        track, factor = group.track, self.factor(index, step)
+        if step < sum(self.blend):
+            return self.unadjusted(track, step) * factor
+        # In the order in which `next_rates` multiplies, so that the two agree to the bit.
+        return (
+            track.settings.peak * track.fit * factor * checked_value(self.rate_curve(track), step)
+        )
 
     def factor(self, index: int, step: int) -> float:
         group = self.groups[index]
@@ -167,33 +173,33 @@ class Era:
 
     def next_rates(self, step: int) -> list[float]:
         """Every group's `rate` at the present step, with each distinct curve evaluated once."""
-        curves, terms, settled = self._terms
-        if step < settled:
-            return self._unsettled_rates(step)
-        values = [checked_value(curve, step) for curve in curves]
-        return [peak * values[curve] * factor for peak, curve, factor in terms]
-
-    def _unsettled_rates(self, step: int) -> list[float]:
+        curves, slots, scales, last_thaw = self._terms
         if step < sum(self.blend):
             return [self.rate(index, step) for index in range(len(self.groups))]
-        curves, terms, _ = self._terms
-        values = [checked_value(curve, step) for curve in curves]
-        return [
-            0.0 if group.frozen(step) else peak * values[curve] * factor
-            for group, (peak, curve, factor) in zip(self.groups, terms, strict=True)
-        ]
+        if len(curves) == 1:
+            value = checked_value(curves[0], step)
+            rates = [scale * value for scale in scales]
+        else:
+            values = [checked_value(curve, step) for curve in curves]
+            rates = [scale * values[slot] for scale, slot in zip(scales, slots, strict=True)]
+        if step < last_thaw:
+            return [
+                0.0 if g.frozen(step) else rate for g, rate in zip(self.groups, rates, strict=True)
+            ]
+        return rates
 
     @functools.cached_property
-    def _terms(self) -> tuple[list[Curve], list[tuple[float, int, float]], int]:
-        """The distinct curves; each group's peak, curve and factor; the last thaw or blend."""
-        slots: dict[int, tuple[int, Curve]] = {}
-        terms = []
-        for group in self.groups:
-            curve = self.rate_curve(group.track)
-            slot, _ = slots.setdefault(id(curve), (len(slots), curve))
-            terms.append((group.track.settings.peak * group.track.fit, slot, group.factor))
-        settled = max(sum(self.blend), *(group.track.settings.thaw or 0 for group in self.groups))
-        return [curve for _, curve in slots.values()], terms, settled
+    def _terms(self) -> tuple[list[Curve], list[int], list[float], int]:
+        """The distinct curves, each group's place among them and its scale, and the last thaw."""
+        tracks = [group.track for group in self.groups]
+        curves = list({id(curve): curve for curve in map(self.rate_curve, tracks)}.values())
+        slot_of = {id(curve): slot for slot, curve in enumerate(curves)}
+        return (
+            curves,
+            [slot_of[id(self.rate_curve(track))] for track in tracks],
+            [g.track.settings.peak * g.track.fit * g.factor for g in self.groups],
+            max(track.settings.thaw or 0 for track in tracks),
+        )
 
     def decay(self, index: int, step: int) -> float:
         group = self.groups[index]

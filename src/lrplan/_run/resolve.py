@@ -55,14 +55,16 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Verdict]:
     keeps_decay = "weight_decay" not in plan.model_fields_set
     known: dict[tuple[Any, ...], Verdict] = {}
     verdicts = {}
+    own: tuple[float | None, int, float] = (None, 0, 1.0)
     for param, won in zip(model.params, winners, strict=True):
         name = param.name
-        own_decay = model.decays.get(name) if keeps_decay else None
-        own = (own_decay, model.variants.get(name, 0), model.multipliers.get(name, 1.0))
-        key = (won, depths.get(name), param.frozen, *own)
-        if key not in known:
-            known[key] = _verdict(plan, frame, *key)
-        verdicts[name] = known[key]
+        if model.algorithm or model.multipliers:
+            own_decay = model.decays.get(name) if keeps_decay else None
+            own = (own_decay, model.variants.get(name, 0), model.multipliers.get(name, 1.0))
+        key = (won, depths.get(name), param.frozen, own)
+        if (verdict := known.get(key)) is None:
+            verdict = known[key] = _verdict(plan, frame, *key[:3], *own)
+        verdicts[name] = verdict
     return verdicts
 
 
@@ -147,11 +149,12 @@ class _Selector:
         self._conflicts: list[PlanError] = []
 
     def winners(self, param: Param) -> tuple[tuple[str, int], ...]:
-        outcomes = tuple(map(self._outcome, param._names))
+        outcome = self._outcome(param.name)
+        outcomes = (outcome, *map(self._outcome, param.aliases)) if param.aliases else (outcome,)
         key = (outcomes, param.kind)
-        if key not in self._known:
-            self._known[key] = self._settle(param, outcomes)
-        return self._known[key]
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._settle(param, outcomes)
+        return known
 
     def _outcome(self, name: str) -> tuple[Found, tuple[int, ...]]:
         found = self._matcher.find(name)

@@ -44,7 +44,8 @@ def next_era(old: Era, step: int, brief: Brief, model: Model, mode: str | None) 
             era.blend = (
                 (step, era.frame(era.origin).updates(brief.plan.blend)) if mode else old.blend
             )
-        _fill(era, _Handover(old, era, mode).carry)
+        handover = _Handover(old, era, mode)
+        _fill(era, handover.carry, handover.former)
     return era
 
 
@@ -66,10 +67,19 @@ def _begins(era: Era, settings: Settings, thawed: int = 0) -> int:
     return max(era.origin, settings.thaw or 0, thawed)
 
 
-def _fill(era: Era, course: Callable[[Settings, str], tuple[Track, float]]) -> None:
+def _fill(
+    era: Era,
+    course: Callable[[Settings, str], tuple[Track, float]],
+    former: Callable[[str], int | None] = lambda name: None,
+) -> None:
+    """Group the parameters. Their course depends only on their verdict and their former group."""
     members: dict[tuple[Track, float], list[str]] = {}
+    known: dict[tuple[int, int | None], list[str]] = {}
     for name, verdict in era.verdicts.items():
-        members.setdefault(course(verdict.settings, name), []).append(name)
+        key = (id(verdict), former(name))
+        if key not in known:
+            known[key] = members.setdefault(course(verdict.settings, name), [])
+        known[key].append(name)
     era.groups = [
         Group("", names, track, factor, factor) for (track, factor), names in members.items()
     ]
@@ -95,17 +105,13 @@ class _Handover:
 
     def __init__(self, old: Era, new: Era, mode: str | None) -> None:
         self._old, self._new, self._mode = old, new, mode
-        self._known: dict[tuple[Settings, int | None], tuple[Track, float]] = {}
+
+    def former(self, name: str) -> int | None:
+        param = self._old.model.by_name.get(name)
+        return None if param is None else self._old.index_of[param.name]
 
     def carry(self, settings: Settings, name: str) -> tuple[Track, float]:
-        before = self._old.model.by_name.get(name)
-        key = (settings, before and self._old.index_of[before.name])
-        if key not in self._known:
-            self._known[key] = self._carry(settings, name, key[1])
-        return self._known[key]
-
-    def _carry(self, settings: Settings, name: str, index: int | None) -> tuple[Track, float]:
-        old, new, step = self._old, self._new, self._new.step
+        old, new, step, index = self._old, self._new, self._new.step, self.former(name)
         if settings.by_user:
             return Track(settings, 0), 1.0
         if index is None:

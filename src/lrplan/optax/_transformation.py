@@ -123,16 +123,15 @@ class _Bound:
         factor = jnp.where(is_ours | (state.peak == self.peaks), state.factor, 1)
         options = self.optimizer.__dict__ | rows.options
         debias = rules.debiasing(self.optimizer, options, state.count + 1.0, jnp)
-        table = _computed_once(
-            jnp.stack([rows.rates * factor, rows.decays, rows.training, *debias], 1), state.step
-        )
+        table = jnp.stack([rows.rates * factor, rows.decays, rows.training, *debias], 1)
+        tables = _cut_up(table, self.leaves, state.step)
 
         moments = {key: jax.tree.leaves(tree) for key, tree in state.moments.items()}
         steps, ratios = [], []
         for index, leaf in enumerate(self.leaves):
             own = {key: arrays[index] for key, arrays in moments.items()}
             step, own, ratio = self._update_leaf(
-                leaf, eras, options, table, scales[index], weights[index], grads[index], own
+                leaf, eras, options, tables[index], scales[index], weights[index], grads[index], own
             )
             for key, array in own.items():
                 moments[key][index] = array
@@ -173,10 +172,8 @@ class _Bound:
         along = (len(leaf.rows), *[1] * (grad.ndim - 1)) if leaf.stacked else ()
         wide = jnp.promote_types(dtype, jnp.float32)
         rate, decay, training, *debias = (
-            jax.lax.slice(table, (leaf.rows.start, column), (leaf.rows.stop, column + 1))
-            .reshape(along)
-            .astype(wide)
-            for column in range(table.shape[1])
+            column.reshape(along)
+            for column in jax.lax.split(table.astype(wide), [1] * table.shape[1], 1)
         )
         if scale is not None:
             per_layer = leaf.stacked and jnp.shape(scale) == along[:1]
@@ -239,6 +236,16 @@ class _Bound:
         return [scale for _, scale, _ in scales]
 
 
-def _computed_once(table: Any, step: Any) -> Any:
-    """Keep XLA from copying the schedules into every leaf's kernel, which is slow to compile."""
-    return jax.lax.cond(step >= 0, lambda: table, lambda: jnp.zeros_like(table))
+def _cut_up(table: Any, leaves: list[Leaf], step: Any) -> Any:
+    """Each leaf's rows of the table.
+
+    The branch hides from XLA where they come from. Otherwise it copies the schedules and the slicing
+    into every leaf's kernel, and must compile each, where now leaves of one shape share one.
+    """
+
+    def cut(table: Any) -> Any:
+        return jax.lax.split(table, [len(leaf.rows) for leaf in leaves])
+
+    return jax.lax.cond(
+        step >= 0, cut, lambda table: jax.tree.map(jnp.zeros_like, cut(table)), table
+    )

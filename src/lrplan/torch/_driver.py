@@ -19,10 +19,10 @@ from lrplan._run.watch import Watcher, report_ignored
 from lrplan.torch import _freezing
 from lrplan.torch._algorithms import Lamb, plan_name
 from lrplan.torch._groups import Groups
-from lrplan.torch._layout import unfit_for_fusing
+from lrplan.torch._layout import step_fitted
 from lrplan.torch._names import Entry, Modules, check_not_flattened
 from lrplan.torch._ranks import AgreedEdits, local, mean_over_ranks
-from lrplan.torch._updates import LayerwiseUpdate
+from lrplan.torch._updates import LayerwiseUpdate, adam_directly
 
 COUNT_KEY = "lrplan_step"  # in each parameter's saved state, the count of updates
 DUMMY = -1  # in its place, for state that no real update made
@@ -127,6 +127,7 @@ class Driver(Binding):
             self.groups.arrange(era, self.joining)
             self._trusts = [era.groups[index].track.settings.trust for index in self.groups.indices]
             self._is_layerwise = any(self._trusts) or self.rate_in_momentum or self.stock is Lamb
+            self._is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
             self._arranged = era
         if anew or step >= self._refreeze_at:
             self._refreeze(era, step)
@@ -207,19 +208,11 @@ class Driver(Binding):
         step = functools.partial(self.stock.step, self.optimizer, *arguments, **keywords)
         if self._is_layerwise:
             return self._update_layerwise(step)
-        unfit = self.unfuse()
-        try:
+        if not self._is_fused:
             return step()
-        finally:
-            for group in unfit:
-                group["fused"] = True
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def unfuse(self) -> list[dict[str, Any]]:
-        unfit = unfit_for_fusing(self.optimizer)
-        for group in unfit:
-            group["fused"] = None
-        return unfit
+        if not torch.compiler.is_compiling() and adam_directly(self.stock, self.optimizer):
+            return None
+        return step_fitted(self.optimizer, step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_layerwise(self, stock_step: Callable[[], Any]) -> None:
@@ -232,16 +225,12 @@ class Driver(Binding):
             else:
                 self.layerwise.sgd(optimizer, batches(), self.rate_in_momentum)
 
-        def fitted_stock_step() -> None:
-            unfit = self.unfuse()
-            stock_step()
-            for group in unfit:
-                group["fused"] = True
-
         if self.stock in (Lamb, torch.optim.SGD):
             Optimizer.profile_hook_step(own_step)(self.optimizer)
         else:
-            self.layerwise.around(self.optimizer, batches(), fitted_stock_step)
+            self.layerwise.around(
+                self.optimizer, batches(), lambda: step_fitted(self.optimizer, stock_step)
+            )
 
     def after_update(self) -> None:
         self.run._timeline.step += 1

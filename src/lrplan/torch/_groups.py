@@ -16,7 +16,7 @@ from lrplan._schedules.phase import Phases
 from lrplan.torch._algorithms import Group, kept_moving, read_options, write_options
 
 RUN_KEY = "lrplan"  # in each saved group, the whole run as JSON
-_RATE = operator.itemgetter("lr")
+_RATE, _DECAY = operator.itemgetter("lr"), operator.itemgetter("weight_decay")
 
 
 class Groups:
@@ -99,7 +99,7 @@ class Groups:
         """`anew` looks again at which rates are tensors."""
         groups = self.optimizer.param_groups
         self._values = rates = self._ours(era.next_rates(step))
-        if self._versions is None and not anew:
+        if self._versions is None and not anew and type(groups[0]["lr"]) is float:
             for group, rate in zip(groups, rates):  # noqa: B905 - on every update; sizes are checked
                 group["lr"] = rate
             self._rates = rates
@@ -132,7 +132,7 @@ class Groups:
         """Raise if anything but the run has written a rate or a decay, and put it back."""
         groups = self.optimizer.param_groups
         if self._versions is None:
-            intact = not self.rates_were_replaced() and len(groups) == len(self._rates)
+            intact = list(map(_RATE, groups)) == self._rates
         else:
             versions = [rate._version for rate in self._rates if isinstance(rate, Tensor)]
             intact = not self.rates_were_replaced() and versions == self._versions
@@ -142,7 +142,7 @@ class Groups:
             self.fill(self._values)
             # Moving a rate into a tensor is no write, so each is compared in its own precision.
             self._refuse("lr", found, [float(group["lr"]) for group in groups])
-        if self._decays and (found := [group["weight_decay"] for group in groups]) != self._decays:
+        if self._decays and (found := list(map(_DECAY, groups))) != self._decays:
             for group, decay in zip(groups, self._decays, strict=True):
                 group["weight_decay"] = decay
             self._refuse("weight_decay", found, self._decays)

@@ -18,6 +18,7 @@ from lrplan.torch._algorithms import Group
 from lrplan.torch._layout import conform
 from lrplan.torch._trust import count_adam_step, start_momentum
 
+_ONE = torch.tensor(1.0, device="cpu")
 _FULL_PRECISION = (torch.float32, torch.float64)
 _SMALLEST_DAMPENED_RATE = 1e-9  # below it, 1 - (1 - rate) is no longer the rate
 
@@ -29,7 +30,7 @@ def suits(weight: Tensor, state: dict[str, Any]) -> bool:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,))
+    return tensor if tensor.ndim == 1 else tensor.as_strided((tensor.numel(),), (1,))
 
 
 def _norm(flat: Tensor) -> float:
@@ -79,6 +80,31 @@ def sgd(
     )
 
 
+AdamCall = tuple[Group, list[Tensor], list[Tensor], list[dict[str, Any]]]
+
+
+def adam_call(group: Group, states: Any) -> AdamCall | None:
+    """A group's tensors for `adam`, or None if it needs any of the stock step's care."""
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    grads, own = [weight.grad for weight in weights], list(map(states.get, weights))
+    if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float or not all(own):
+        return None
+    for weight, grad in zip(weights, grads, strict=True):
+        plain = type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32
+        if not (plain and grad.is_contiguous() and weight.is_contiguous()):
+            return None
+    return group, weights, grads, own
+
+
+@torch.no_grad()
+def adam(calls: list[Any]) -> None:
+    torch._foreach_add_([state["step"] for *_, states in calls for state in states], _ONE, alpha=1)
+    for group, weights, grads, states in calls:
+        if weights:
+            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            _adam(kernel, weights, grads, states, group, group["lr"], group["weight_decay"])
+
+
 class Scratch:
     """One buffer, as large as the largest tensor, that serves them all in turn."""
 
@@ -101,32 +127,39 @@ def lamb(
     count_adam_step(weight, state)
     rate, decay = float(group["lr"]), group["weight_decay"]
     if trust is None:
-        _adamw(weight, weight.grad, state, group, rate, decay)
+        _adam(torch._fused_adamw_, [weight], [weight.grad], [state], group, rate, decay)
         return 1.0
     weights = _flat(weight)
     descent = torch.mul(weights, -decay, out=scratch.take(weight))
     weight_norm = _norm(weights)
-    _adamw(descent, weight.grad, state, group, 1.0, 0.0)  # leaves minus the update in `descent`
+    # A step at rate 1 leaves minus the whole update in `descent`.
+    _adam(torch._fused_adamw_, [descent], [weight.grad], [state], group, 1.0, 0.0)
     ratio = float(trust.of_update(weight_norm, _norm(descent), SCALAR))
     weights.add_(descent, alpha=rate * ratio)
     return ratio
 
 
-def _adamw(
-    target: Tensor, grad: Tensor, state: dict[str, Any], group: Group, rate: float, decay: float
+def _adam(
+    kernel: Any,
+    targets: list[Tensor],
+    grads: list[Any],
+    states: list[dict[str, Any]],
+    group: Group,
+    rate: float,
+    decay: float,
 ) -> None:
-    torch._fused_adamw_(
-        [target],
-        [grad],
-        [state["exp_avg"]],
-        [state["exp_avg_sq"]],
+    kernel(
+        targets,
+        grads,
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
         [],
-        [state["step"]],
+        [state["step"] for state in states],
         lr=rate,
         beta1=group["betas"][0],
         beta2=group["betas"][1],
         weight_decay=decay,
         eps=group["eps"],
         amsgrad=False,
-        maximize=False,
+        maximize=group.get("maximize", False),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,7 +46,20 @@ def _is_dense(tensor: Tensor) -> bool:
     return span == tensor.numel() or not tensor.numel()
 
 
-def unfit_for_fusing(optimizer: torch.optim.Optimizer) -> list[Group]:
+def step_fitted(optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
+    """Run the stock step, unfused for the groups that its kernels would get wrong."""
+    unfit = _unfit_for_fusing(optimizer)
+    for group in unfit:
+        group["fused"] = None
+    try:
+        return step()
+    finally:
+        for group in unfit:
+            group["fused"] = True
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _unfit_for_fusing(optimizer: torch.optim.Optimizer) -> list[Group]:
     """The fused groups that must take this update unfused."""
     unfit = []
     is_sgd = isinstance(optimizer, torch.optim.SGD)

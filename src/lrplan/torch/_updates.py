@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from lrplan._errors import PlanError, quote
 from lrplan._run.trust import TrustRatio
@@ -19,6 +20,20 @@ from lrplan.torch._trust import Batch
 def works_tensor_by_tensor(weight: Tensor) -> bool:
     """On the CPU that is fastest. An accelerator, or a shard, wants all tensors at once."""
     return weight.is_cpu and not is_sharded(weight)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def adam_directly(stock: type, optimizer: Optimizer) -> bool:
+    """Take the stock fused Adam step without its overhead for each group, if nothing is unusual."""
+    if stock not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
+        return False  # they may replace the gradients that are gathered here
+    calls = [_kernels.adam_call(group, optimizer.state) for group in optimizer.param_groups]
+    if not all(calls):
+        return False
+    Optimizer.profile_hook_step(lambda _: _kernels.adam(calls))(optimizer)
+    return True
 
 
 class LayerwiseUpdate:

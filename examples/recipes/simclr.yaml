@@ -1,0 +1,11 @@
+# SimCLR (Chen et al., 2020) at batch 4,096, with the paper's numbers.
+optimizer: lars
+lr: 4.8 # 0.3 for each 256 samples
+weight_decay: 1e-6
+total: 100 epochs
+schedule:
+  - linear: {length: 10 epochs, start: 0, to: 1}
+  - cosine
+trust: {decay_in_gradient: true}
+rules:
+  - {kind: [bias, norm], wd_mult: 0, trust: false}
