@@ -9,7 +9,10 @@ import lrplan.optax
 
 tx = lrplan.optax.optimizer({"optimizer": {"sgd": {"momentum": 0.9}}, "lr": 0.01})
 keys = jax.random.split(jax.random.key(0))
-start = {"body": jax.random.normal(keys[0], (64, 64)) / 8, "head": jax.random.normal(keys[1], (64, 10)) / 8}
+start = {
+    "body": jax.random.normal(keys[0], (64, 64)) / 8,
+    "head": jax.random.normal(keys[1], (64, 10)) / 8,
+}
 training = digits.IMAGES[:1024].reshape(32, 32, 64), digits.LABELS[:1024].reshape(32, 32)
 validation = digits.IMAGES[1024:], digits.LABELS[1024:]
 
@@ -19,7 +22,9 @@ def logits(params, images):
 
 
 def loss(params, batch):
-    return optax.softmax_cross_entropy_with_integer_labels(logits(params, batch[0]), batch[1]).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(
+        logits(params, batch[0]), batch[1]
+    ).mean()
 
 
 def trained(log_scales):

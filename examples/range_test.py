@@ -1,4 +1,4 @@
-"""Find a peak for the fine-tune with a range test, and train with it: `python range_test.py PICTURE`."""
+"""Find a peak for the fine-tune, and train with it: `python range_test.py PICTURE`."""
 
 import sys
 

@@ -6,7 +6,10 @@ import digits
 import torch
 
 PLAN = Path(__file__).with_name("digits.yaml")
-DATA = [{"images": torch.tensor(i), "labels": int(n)} for i, n in zip(digits.IMAGES, digits.LABELS, strict=True)]
+DATA = [
+    {"images": torch.tensor(i), "labels": int(n)}
+    for i, n in zip(digits.IMAGES, digits.LABELS, strict=True)
+]
 
 
 class Model(torch.nn.Module):
@@ -23,5 +26,7 @@ class Model(torch.nn.Module):
 def held_out_logits(model):
     device = next(model.parameters()).device
     with torch.no_grad():
-        held_out = (torch.tensor(each, device=device) for each in (digits.TEST_IMAGES, digits.TEST_LABELS))
+        held_out = (
+            torch.tensor(each, device=device) for each in (digits.TEST_IMAGES, digits.TEST_LABELS)
+        )
         return model(*held_out)["logits"].cpu()

@@ -22,7 +22,9 @@ class Model(nn.Module):
 
 def train(tx, params, state, until):
     def loss(params, images, labels):
-        return optax.softmax_cross_entropy_with_integer_labels(Model().apply(params, images), labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            Model().apply(params, images), labels
+        ).mean()
 
     @jax.jit
     def update(params, state, batch):

@@ -28,11 +28,15 @@ if (folder / ".metadata").exists():
     weights, state = get_state_dict(model, optimizer, options=OPTIONS)
     partial = dcp.DefaultLoadPlanner(allow_partial_load=True)  # frozen layers have no moments
     dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder, planner=partial)
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state, options=OPTIONS)
+    set_state_dict(
+        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=OPTIONS
+    )
 
 for step in range(optimizer.run.step, optimizer.run.total):
     share = slice(dist.get_rank(), None, dist.get_world_size())
-    model(*(torch.tensor(each[share], device=device) for each in digits.batch(step)))["loss"].backward()
+    model(*(torch.tensor(each[share], device=device) for each in digits.batch(step)))[
+        "loss"
+    ].backward()
     optimizer.step()
     optimizer.zero_grad()
     if optimizer.run.step == 100:

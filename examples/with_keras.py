@@ -13,5 +13,7 @@ model = keras.Sequential([keras.Input((64,)), *layers])
 optimizer = lrplan.keras.optimizer(model, Path(__file__).with_name("digits.yaml"), total=200)
 print(optimizer.run)
 model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-model.fit(digits.IMAGES, digits.LABELS, 64, epochs=10, callbacks=[lrplan.keras.LogRates()], verbose=2)
+model.fit(
+    digits.IMAGES, digits.LABELS, 64, epochs=10, callbacks=[lrplan.keras.LogRates()], verbose=2
+)
 digits.report(model.predict(digits.TEST_IMAGES, verbose=0))

@@ -36,7 +36,7 @@ repeats = phase(
     {"times": st.integers(1, 3), "stretch": st.sampled_from([0.5, 1, 2]), "shrink": levels},
     phases=cycles,
 )
-combined = st.sampled_from(["product", "maximum", "minimum"]).flatmap(
+combined = st.sampled_from(["product", "plus", "maximum", "minimum"]).flatmap(
     lambda name: phase(name, length=st.just(200), of=st.lists(simple, min_size=1, max_size=2))
 )
 schedules = st.lists(st.one_of(formulas, repeats, combined), min_size=1, max_size=3)

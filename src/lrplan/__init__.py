@@ -34,6 +34,7 @@ rsqrt: _MakesPhase = _formulas.Rsqrt
 piecewise: _MakesPhase = _formulas.Piecewise
 repeat: _MakesPhase = _Repeat
 product: _MakesPhase = _combinations.Product
+plus: _MakesPhase = _combinations.Plus
 maximum: _MakesPhase = _combinations.Maximum
 minimum: _MakesPhase = _combinations.Minimum
 
@@ -57,6 +58,7 @@ __all__ = [
     "maximum",
     "minimum",
     "piecewise",
+    "plus",
     "polynomial",
     "product",
     "repeat",

@@ -39,7 +39,8 @@ def optimizer(
         raise PlanError("the module has no trainer yet", "Call this in `configure_optimizers`.")
     if "deepspeed" in type(trainer.strategy).__name__.lower():
         raise PlanError(
-            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot obey a plan",
+            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot "
+            "obey a plan",
             "Shard with ModelParallelStrategy (FSDP2) instead.",
         )
     supplied = _supplied_by(trainer, module.automatic_optimization or model is None)

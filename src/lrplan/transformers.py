@@ -75,7 +75,8 @@ def attach(
 def _check_supported(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
         raise PlanError(
-            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot obey a plan",
+            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot "
+            "obey a plan",
             "Shard with FSDP2 instead.",
         )
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
@@ -234,8 +235,10 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             return
         if self._loaded or run.step:
             raise PlanError(
-                f"the optimizer has applied {run.step:,} updates, but the trainer is at step {expected:,}",
-                "Resume from a checkpoint whose optimizer.pt and trainer_state.json belong together.",
+                f"the optimizer has applied {run.step:,} updates, but the trainer is at "
+                f"step {expected:,}",
+                "Resume from a checkpoint whose optimizer.pt and trainer_state.json "
+                "belong together.",
             )
         run.advance(expected)
         warn(

@@ -23,7 +23,8 @@ TEXTS = {
     "plan.yaml": "# a comment\noptimizer: AdamW\nlr: '1e-3'  # quoted\ntotal: 1e3\nweight_decay:\n"
     "schedule:\n  - warmup: 10 %\n  - cosine:\nrules:\n  - {match: body, lr_mult: .1}\n",
     "plan.json": '{\n\t"lr": 1e-3, // a comment\n\t"total": 1000, /* and\nanother */\n'
-    '\t"schedule": [{"warmup": "10%"}, "cosine"],\n\t"rules": [{"match": "body", "lr_mult": 0.1}]\n}',
+    '\t"schedule": [{"warmup": "10%"}, "cosine"],\n'
+    '\t"rules": [{"match": "body", "lr_mult": 0.1}]\n}',
     "PLAN.TOML": '# a comment\nlr = 1e-3\ntotal = 1_000\nschedule = [{warmup = "10%"}, "cosine"]\n'
     '[[rules]]\nmatch = "body"\nlr_mult = 0.1\n',
 }

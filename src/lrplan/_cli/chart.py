@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 
 from lrplan._run.run import Run
 from lrplan._run.sampling import last_step, sample, steps_to_draw
@@ -22,7 +23,7 @@ def chart(run: Run, width: int, ascii_only: bool) -> str:
     edges = [steps[0] + (end - steps[0]) * column // columns for column in range(columns + 1)]
     # Each column shows the most that it spans, so that no short peak is missed.
     firsts = [bisect.bisect_right(steps, edge) - 1 for edge in edges]
-    bars = [max(highest[a : max(b, a + 1)]) for a, b in zip(firsts, firsts[1:], strict=False)]
+    bars = [max(highest[a : max(b, a + 1)]) for a, b in itertools.pairwise(firsts)]
     top, blocks = max(bars), _ASCII if ascii_only else _BLOCKS
     eighths = [round(bar / (top or 1) * 8 * _ROWS) for bar in bars]
     lines = ["highest rate, by update"]

@@ -168,7 +168,9 @@ class Model:
         if isinstance(params, Model):
             return params
         if isinstance(params, Mapping):
-            return cls(tuple(Param(k, getattr(v, "shape", v)) for k, v in params.items()))
+            return cls(
+                tuple(Param(k, v.shape if hasattr(v, "shape") else v) for k, v in params.items())
+            )
         listed = tuple(params) if isinstance(params, Iterable) else (params,)
         if not all(isinstance(param, Param) for param in listed):
             raise PlanError(

@@ -120,7 +120,8 @@ def _counts(digits: str, low: str, high: str) -> bool:
     return digits == str(int(digits)).zfill(width) and int(low) <= int(digits) <= int(high)
 
 
-# A match under way: which run, how many of its segments are behind it, and whether it began the name.
+# A match under way: which run, how many of its segments are behind it, and whether it began
+# the name.
 _Thread = tuple[int, int, bool]
 
 

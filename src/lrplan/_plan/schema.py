@@ -17,7 +17,7 @@ _NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"
 
 
 class _Generator(GenerateJsonSchema):
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
 
     def float_schema(self, schema: Any) -> Any:
         # Editors that read YAML 1.1 take 1e-3 for text.
@@ -42,7 +42,9 @@ def schema() -> dict[str, Any]:
     definitions: dict[str, Any] = {}
 
     def describe(record: type[Record]) -> dict[str, Any]:
-        described = _resolved(TypeAdapter(record).json_schema(schema_generator=_Generator))
+        described: dict[str, Any] = _resolved(
+            TypeAdapter(record).json_schema(schema_generator=_Generator)
+        )
         definitions.update(described.pop("$defs", {}))
         described["description"] = (record.__doc__ or "").split("\n\n")[0].strip()
         if described.get("properties", {}).pop("sub_policies", None):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ def draw(runs: Sequence[tuple[str, Timeline]], path: Destination) -> Any:
     require("matplotlib", extra="plot")
     drawn = [_sampled(title, line) for title, line in runs]
     heights = [3.0, *(min(0.7 + 0.19 * len(each.labels), 4.2) for each in drawn)]
-    figure = new_figure(9.5, sum(heights) + 0.6)
+    figure = new_figure(10.5, sum(heights) + 0.6)
     top, *maps = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     _curves(top, drawn)
     _heat_maps(figure, maps, drawn)
@@ -58,6 +57,7 @@ def _sampled(title: str, line: Timeline) -> _Drawn:
         era.group_of(members[0]).track.settings.name or summary(members, 44)
         for _, members in ordered
     ]
+    labels = labels if len(labels) > 1 else ["all parameters"]
     import numpy as np
 
     return _Drawn(title, line, steps, labels, np.array([rates for rates, _ in ordered], float))
@@ -94,7 +94,8 @@ def _curves(axes: Any, drawn: list[_Drawn]) -> None:
     axes.grid(alpha=0.3)
     axes.set_title(literal(drawn[0].title, 80) if len(drawn) == 1 else "", loc="left", fontsize=10)
     # Labels are set afterwards, as a legend hides any that begins with an underscore.
-    shown = axes.legend([h for h, _ in legend], ["-"] * len(legend), fontsize=7, loc="upper right")
+    beside = {"loc": "upper left", "bbox_to_anchor": (1.005, 1), "frameon": False, "fontsize": 7}
+    shown = axes.legend([handle for handle, _ in legend], ["-"] * len(legend), **beside)
     for text, (_, label) in zip(shown.get_texts(), legend, strict=True):
         text.set_text(literal(label))
 
@@ -125,7 +126,9 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
     every = np.concatenate([each.rates.ravel() for each in drawn])
     positive = every[every > 0] if (every > 0).any() else np.ones(1)
     peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()] or [1]
-    scale = LogNorm(min(max(positive.min(), min(peaks) / 100), positive.max() / 2), positive.max())
+    scale: Any = LogNorm(
+        min(max(positive.min(), min(peaks) / 100), positive.max() / 2), positive.max()
+    )
     for axes, each in zip(maps, drawn, strict=True):
         count = len(each.labels)
         edges = [*each.steps, max(last_step(each.line), each.steps[-1] + 1)]
@@ -141,7 +144,7 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
             values.mask.any()
         )
         axes.set_title("; ".join(title), loc="left", fontsize=8)
-    figure.colorbar(mesh, ax=maps, label="learning rate", pad=0.01, aspect=25)
+    figure.colorbar(mesh, maps[0].inset_axes((1.02, 0, 0.02, 1)), label="learning rate")
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Sequence
 
 Tree = dict[str, "Tree"]
@@ -31,14 +30,15 @@ def compact(names: Sequence[str], most: int) -> list[str]:
 def summary(names: Sequence[str], width: int = 48) -> str:
     """The names on one short line."""
     prefix = shared_prefix(names)
-    for text in (", ".join(compact(names, 2)), *compact(names, 1)):
-        if len(names) == 1 or (len(text) <= width and not text.startswith("and ")):
+    for text in (", ".join(compact(names, 2)), *(compact(names, 1) if prefix else ())):
+        if len(names) == 1 or (len(text) <= width and " more" not in text and "}..." not in text):
             return text
-    return printable(f"{prefix}..." if prefix else f"{names[0].split('.')[0]}... and others")
+    return printable(f"{prefix}..." if prefix else f"{names[-1]} and {len(names) - 1:,} more")
 
 
 def shared_prefix(names: Sequence[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".") for name in names]))
+    columns = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(first for first, *_ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
 
 
 def printable(text: str) -> str:

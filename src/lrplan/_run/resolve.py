@@ -215,7 +215,8 @@ class _Selector:
                     raise PlanError(
                         f"never wins: rule {self._lost_to[index] + 1} comes first, and sets "
                         f"{' and '.join(self._rows[index])} for its parameters",
-                        "The first rule that sets something decides it. Move this one up, or remove it.",
+                        "The first rule that sets something decides it. Move this one "
+                        "up, or remove it.",
                     )
         for conflict in self._conflicts:
             raise conflict

@@ -14,32 +14,13 @@ from lrplan._plan.files import PlanFile
 from lrplan._plan.plan import Plan, PlanSource, load_with
 from lrplan._record import number
 from lrplan._run import stored
+from lrplan._run.binding import Binding
 from lrplan._run.brief import Brief, TotalLike
 from lrplan._run.era import Adjustment, Era, Match
 from lrplan._run.takeover import first_era, mode_for
 from lrplan._run.timeline import Timeline
 from lrplan._schedules.clock import Units
 from lrplan._schedules.maths import whole_step
-
-
-class Binding:
-    """What a run asks of the framework that carries it out. This one stands for none."""
-
-    def approve(self, era: Era, step: int) -> None:
-        """Raise if the framework cannot go on from `step` in this era."""
-
-    def pull(self, line: Timeline) -> None:
-        """Bring the count up to date, where the framework keeps it."""
-
-    def push(self) -> None:
-        """Make the framework obey the run as it now is."""
-
-    def agree(self, metric: float) -> float:
-        """The one value that all processes act on."""
-        return metric
-
-    def trust_ratios(self) -> dict[str, float]:
-        return {}
 
 
 class Run:
@@ -130,7 +111,7 @@ class Run:
             )
 
     def lr(self, name: str, step: int | None = None) -> float:
-        """The rate of a parameter, or of a pattern's parameters, at the next update or at `step`."""
+        """The rate of a parameter, or of a pattern's, at the next update or at `step`."""
         return self._read(Era.rate, "rates", name, step)
 
     def weight_decay(self, name: str, step: int | None = None) -> float:
@@ -178,7 +159,8 @@ class Run:
         if not math.isclose(min(values), max(values), rel_tol=1e-12):
             selected = era.selected(match)
             low, high = (
-                f"{quote(next(n for n in era.groups[values[v]].names if n in selected))} has {v:.4g}"
+                f"{quote(next(n for n in era.groups[values[v]].names if n in selected))} "
+                f"has {v:.4g}"
                 for v in (min(values), max(values))
             )
             raise PlanError(

@@ -172,7 +172,7 @@ class _Era(_Brief):
         era = Era(
             self.restored(), models[self.model], clock, self.step, self.origin, self.restarted
         )
-        era.blend, era.event = self.blend, self.event and self.event.model_dump()
+        era.blend, era.event = self.blend, self.event.model_dump() if self.event else None
         era.groups = [group.restored() for group in self.groups]
         for param, index in zip(era.model.params, self.members, strict=True):
             era.groups[index].names.append(param.name)

@@ -96,7 +96,8 @@ def _report_thaws_that_cannot_happen(era: Era) -> None:
             if rule.frozen_until and not rule.optional and index not in heeded:
                 warn(
                     f"rule {index + 1} will thaw nothing: its parameters were frozen before the "
-                    "plan was bound, and stay so. Leave them trainable, and let the plan freeze them."
+                    "plan was bound, and stay so. Leave them trainable, and let the plan "
+                    "freeze them."
                 )
 
 

@@ -72,7 +72,7 @@ class Timeline:
                 event = {**era.event, "changes": list(era.event["changes"])}
                 entries.append({"step": era.step, "kind": "change", **event})
             entries += map(_entry, era.adjustments)
-        return sorted(entries, key=lambda entry: entry["step"])  # type: ignore[arg-type,return-value]
+        return sorted(entries, key=lambda entry: entry["step"])
 
     def changed(self, brief: Brief, model: Model, cause: str, mode: str | None) -> Timeline:
         """The timeline after a change now. This one stays as it is."""

@@ -84,3 +84,11 @@ class Minimum(Combination, name="minimum"):
     >>> schedule(minimum(of=[linear(10), 0.3]))(1)
     0.3
     """
+
+
+class Plus(Combination, name="plus"):
+    """`plus(length, of)`: the schedules added together. A number is an offset.
+
+    >>> schedule(plus(of=[linear(10), 0.25]))(5)
+    0.75
+    """

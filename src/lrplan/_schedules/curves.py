@@ -99,7 +99,7 @@ class Pieces(Curve):
 
 @dataclass(frozen=True)
 class Combined(Curve):
-    how: str  # product, sum, maximum or minimum
+    how: str  # product, plus, maximum or minimum
     curves: tuple[Curve, ...]
 
     def at(self, step: Number, xp: Math) -> Number:
@@ -116,7 +116,7 @@ class Combined(Curve):
         return functools.reduce(combine, values)
 
 
-_ARITHMETIC = {"product": operator.mul, "sum": operator.add}
+_ARITHMETIC = {"product": operator.mul, "plus": operator.add}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sized
 from math import pi
-from typing import Any
+from typing import Any, ClassVar
 
 from lrplan._errors import PlanError, within
 from lrplan._record import NonNegative, Positive
@@ -47,7 +47,7 @@ class Decay(Schedule):
 
     to: NonNegative = 0.0
 
-    _positional = ("length", "start", "to")
+    _positional: ClassVar[tuple[str, ...]] = ("length", "start", "to")
     _endless = False
 
     def remaining(self, done: Number, left: Number, xp: Math) -> Number:

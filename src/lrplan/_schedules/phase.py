@@ -118,12 +118,11 @@ class Schedule(Formula):
     In `value`, `self.start` is where the phase begins, and every `Length` is in whole updates.
     `self.length` is None when the phase comes last and was given none.
 
-    >>> import lrplan
-    >>> class Sawtooth(lrplan.Schedule, name="mylab.sawtooth"):
-    ...     period: lrplan.Length
+    >>> class Sawtooth(Schedule, name="example.sawtooth"):
+    ...     period: Length
     ...     def value(self, u, xp):
     ...         return self.start * (1 - (u % self.period) / self.period)
-    >>> rate = lrplan.schedule({"mylab.sawtooth": {"period": "4%"}}, total=100)
+    >>> rate = schedule({"example.sawtooth": {"period": "4%"}}, total=100)
     >>> [rate(s) for s in range(5)]
     [1.0, 0.75, 0.5, 0.25, 1.0]
     """

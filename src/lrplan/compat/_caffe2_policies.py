@@ -126,7 +126,7 @@ def _triangles(base: float, top: float, half: int, decay: float) -> Curve:
         raise PlanError("is 0, and cyclical divides by it", "Raise it.", ("base_learning_rate",))
     triangle = then(line(0.0, 1.0, half), half, Shifted(line(1.0, 0.0, half), half))
     swing = scaled(Periodic(triangle, 2 * half, decay), abs(top / base) - 1)
-    return Combined("sum", (Constant(1.0), swing))
+    return Combined("plus", (Constant(1.0), swing))
 
 
 def _cyclical(a: Arguments, base: float) -> Curve:

@@ -44,7 +44,7 @@ class Recipe(Phase):
                 return  # it grows without bound, as its arguments ask
             except (ZeroDivisionError, TypeError):
                 rate = math.nan
-            if rate < 0 or math.isnan(rate) and count < 2**20:
+            if rate < 0 or (math.isnan(rate) and count < 2**20):
                 raise PlanError(
                     f"{quote(self._written())} gives the rate {rate} at update {count - first:,}",
                     "Choose arguments that keep the rate finite, and 0 or more.",

@@ -29,7 +29,7 @@ def init_optimizer(
     new_layers: str | Sequence[str] | None = None,
     base_lr_mult: float = 0.1,
 ) -> Governed:
-    """With `staged_lr`, the children named in `new_layers` get `lr`, and all else `lr * base_lr_mult`.
+    """With `staged_lr`, `new_layers` get `lr`, and all else `lr * base_lr_mult`.
 
     For a schedule, call `optimizer.run.change(optimizer.run.plan.replace(schedule=...))`.
     """

@@ -8,9 +8,9 @@ import keras
 
 from lrplan._errors import PlanError
 from lrplan._run import updates
+from lrplan._run.binding import Binding
 from lrplan._run.era import Era
 from lrplan._run.rows import fingerprint
-from lrplan._run.run import Binding
 from lrplan._run.timeline import Timeline
 
 

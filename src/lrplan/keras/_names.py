@@ -1,4 +1,4 @@
-"""Naming a Keras model's weights by walking its layers. `variable.path` is neither stable nor unique."""
+"""Naming weights by walking the layers, as `variable.path` is neither stable nor unique."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _was_named(layer: Any) -> bool:
 
 def _attributes(layer: Any) -> dict[int, str]:
     """The public attribute under which a layer holds each thing, as `blocks.0` within a list."""
-    found = {}
+    found: dict[int, str] = {}
     for key, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():
         if not key.startswith("_"):
             items = (

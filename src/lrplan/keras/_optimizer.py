@@ -84,7 +84,8 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if keras.backend.backend() not in ("jax", "torch"):
             fix = "Set KERAS_BACKEND to jax or torch."
             raise PlanError(f"the {keras.backend.backend()} backend is not supported", fix)
-        super().__init__(learning_rate=_not_used, **options)
+        # A callable keeps Keras from storing a rate of its own.
+        super().__init__(learning_rate=lambda: self.learning_rate, **options)
         self.run = run
         self._link = Link(self, names)
 
@@ -127,7 +128,8 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         raise PlanError(
             "the plan decides this optimizer's rates",
             "Remove LearningRateScheduler and ReduceLROnPlateau. In a callback, use "
-            "self.model.optimizer.run: set_lr(value), scale(factor), observe(metric) or change(plan).",
+            "self.model.optimizer.run: set_lr(value), scale(factor), observe(metric) or "
+            "change(plan).",
         )
 
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
@@ -236,10 +238,6 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._counts.assign([loaded.counts.get(name, 0) for name in names])
         self._iterations.assign(loaded.line.step * steps + (pending if pending < steps else 0))
         announce(loaded.news)
-
-
-def _not_used() -> float:
-    raise NotImplementedError  # `learning_rate` is overridden; this only keeps Keras from storing one
 
 
 def _widened(array: Any) -> Any:

@@ -57,5 +57,6 @@ def rows_on(course: Any, eras: dict[int, Era], names: Sequence[str], step: Any) 
                 jax.tree.map(choose, rows_at(era, names, step), rows),
                 known | (course == mark),
             )
-    # Compiled code cannot raise. Rather than train at rates that are known to be wrong, it gives NaN.
+    # Compiled code cannot raise. Rather than train at rates that are known to be wrong, it
+    # gives NaN.
     return rows._replace(rates=jnp.where(known, rows.rates, jnp.nan)), known

@@ -12,10 +12,10 @@ import numpy as np
 from lrplan._errors import PlanError, quote, some
 from lrplan._plan.optimizers import Adam, Sgd
 from lrplan._run import stored
-from lrplan._run.updates import moment_names
 from lrplan._run.differences import adopted, report
 from lrplan._run.run import Run, announce
 from lrplan._run.timeline import Timeline
+from lrplan._run.updates import moment_names
 from lrplan._schedules.curves import Constant
 from lrplan._schedules.maths import whole_step
 from lrplan.optax import _courses, _saved
@@ -133,7 +133,8 @@ def _from_stock(
     )
     if count is None and moves:
         raise PlanError(
-            "this stock state does not count its updates, so the plan cannot know where the run stands",
+            "this stock state does not count its updates, so the plan cannot know where "
+            "the run stands",
             "Pass step=, the number of updates already applied.",
         )
     return replace(line, step=count or 0), moments
@@ -142,7 +143,7 @@ def _from_stock(
 def _moments_by_name(
     blank: dict[str, Any], saved: Mapping[str, Any]
 ) -> tuple[dict[str, Any], set[str]]:
-    filled, arrived = dict(blank), set()
+    filled, arrived = dict(blank), set[str]()
     for key in blank.keys() & saved.keys():
         wanted = {name: array for name, array, _ in named_leaves(blank[key])}
         found = _saved.arrays_by_name(saved[key], wanted)

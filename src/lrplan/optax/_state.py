@@ -10,7 +10,8 @@ import numpy as np
 
 from lrplan._errors import PlanError
 from lrplan._run import packed
-from lrplan._run.run import Binding, Run
+from lrplan._run.binding import Binding
+from lrplan._run.run import Run
 from lrplan._run.timeline import Timeline
 from lrplan.optax._names import is_box, unboxed
 
@@ -136,7 +137,8 @@ def with_run(opt_state: Any, run: Run) -> Any:
         held.era.model,
     ):
         raise PlanError(
-            "the run has another plan than the state, and a plan is compiled into its transformation",
+            "the run has another plan than the state, and a plan is compiled into its "
+            "transformation",
             "Build a new one with lrplan.optax.optimizer, and call lrplan.optax.resume.",
         )
     if line.step != held.step:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -186,9 +185,11 @@ class _Bound:
         turn = rules.Turn(
             rate, decay if any(each.decay for each in settings) else None, debias, trusts
         )
-        widen = functools.partial(jax.tree.map, lambda array: jnp.asarray(array, wide))
+        weight, grad, widened = jax.tree.map(
+            lambda a: jnp.asarray(a, wide), (weight, grad, moments)
+        )
         step, new, ratio = rules.update(
-            self.optimizer, options, turn, *widen((weight, grad, moments)), Arrays(leaf.stacked)
+            self.optimizer, options, turn, weight, grad, widened, Arrays(leaf.stacked)
         )
         new = {key: array.astype(moments[key].dtype) for key, array in new.items()}
         if thaws != {0}:
@@ -239,8 +240,8 @@ class _Bound:
 def _cut_up(table: Any, leaves: list[Leaf], step: Any) -> Any:
     """Each leaf's rows of the table.
 
-    The branch hides from XLA where they come from. Otherwise it copies the schedules and the slicing
-    into every leaf's kernel, and must compile each, where now leaves of one shape share one.
+    The branch hides from XLA where they come from. Otherwise it copies the schedules and the
+    slicing into every leaf's kernel and compiles each, though leaves of one shape could share one.
     """
 
     def cut(table: Any) -> Any:

@@ -11,9 +11,10 @@ import paddle
 from lrplan._errors import PlanError, quote
 from lrplan._plan.plan import PlanSource
 from lrplan._run import by_name, updates
+from lrplan._run.binding import Binding
 from lrplan._run.brief import TotalLike
 from lrplan._run.era import Era
-from lrplan._run.run import Binding, Run, announce
+from lrplan._run.run import Run, announce
 from lrplan._schedules.maths import SCALAR
 from lrplan.paddle._names import FROZEN_BY_PLAN, describe
 
@@ -82,7 +83,8 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
     def push(self) -> None:
         era, step = self.run._era_at(None)
         frozen = {name for name in self._tensors if era.group_of(name).frozen(step)}
-        # DataParallel fixes what it averages when it wraps; and backward() needs something to reach.
+        # DataParallel fixes what it averages when it wraps; and backward() needs something to
+        # reach.
         if paddle.distributed.get_world_size() > 1 or len(frozen) == len(self._tensors):
             frozen = set()
         for name, tensor in self._tensors.items():

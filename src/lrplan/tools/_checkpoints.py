@@ -145,7 +145,8 @@ def _in_orbax(folder: Path) -> Iterator[Checkpoint]:
             )
             if marks[0] != marks[2]:
                 raise PlanError(
-                    f"{folder}: since update {marks[3]:,} it was trained by a plan that it does not record",
+                    f"{folder}: since update {marks[3]:,} it was trained by a plan that "
+                    "it does not record",
                     "Call lrplan.optax.resume after every restore.",
                 )
             yield _of_run(key, Run._of(packed.unpack(record.tobytes(), int(step))))

@@ -41,7 +41,8 @@ class Difference:
         for name, pair in self.rates.items():
             by_rates[pair].append(name)
         rows = [
-            f"  {before:>9.3g} -> {after:<9.3g} {f'x{after / before:.3g}' if before else '':<8} {summary(names)}"
+            f"  {before:>9.3g} -> {after:<9.3g} "
+            f"{f'x{after / before:.3g}' if before else '':<8} {summary(names)}"
             for (before, after), names in by_rates.items()
         ]
         if len(rows) > _MOST_ROWS:
@@ -62,7 +63,7 @@ def diff(
     at: int | None = None,
     total: TotalLike = None,
     optimizer: int | None = None,
-    **units: float | None,
+    **units: Any,
 ) -> Difference:
     """What would change if `a`, a plan, a checkpoint or a run, were resumed under `b`.
 
@@ -117,8 +118,8 @@ def _between(old: Timeline, new: Timeline, step: int) -> Difference:
 def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, Any]) -> Difference:
     """Without a model, rates are those of a parameter that no rule selects."""
     briefs = [Brief.of(plan, total, Units(**units)) for plan in (a, b)]
-    bare = [each.plan.replace(rules=None, layer_decay=None) for each in briefs]
-    shared = diff(*bare, {"what no rule selects": ()}, at=at, total=total, **units)
+    first, second = [each.plan.replace(rules=None, layer_decay=None) for each in briefs]
+    shared = diff(first, second, {"what no rule selects": ()}, at=at, total=total, **units)
     changes = plan_differences(*briefs)
     selects = any(each.plan.rules or each.plan.layer_decay for each in briefs)
     advice = "\nGive a model to see what each layer would get." * bool(changes and selects)

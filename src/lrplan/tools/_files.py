@@ -56,7 +56,8 @@ def torch_file(path: Path) -> Any:
         except pickle.UnpicklingError:
             objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             raise PlanError(
-                f"{path}: holds objects that only running its code could load: {', '.join(objects)}",
+                f"{path}: holds objects that only running its code could load: "
+                f"{', '.join(objects)}",
                 "Save state dicts and plain values, not whole objects.",
             ) from None
 

@@ -20,16 +20,20 @@ def plot(
     model: Any = None,
     output: Destination = None,
     total: TotalLike = None,
-    **units: float | None,
+    **units: Any,
 ) -> Any:
-    """A matplotlib figure of plans, checkpoints or runs, overlaid. It is saved to `output` if given."""
+    """A matplotlib figure of plans, checkpoints or runs, overlaid, and saved to `output`."""
     if not sources:
         raise PlanError("there is nothing to plot", "Give a plan, a checkpoint or a run.")
     check_destination(output)
     params = None if model is None else model_of(model)
     runs = []
     for number, source in enumerate(sources, 1):
-        title = os.fspath(source) if isinstance(source, str | os.PathLike) else f"plan {number}"
+        title = (
+            os.fspath(source)
+            if isinstance(source, str | os.PathLike)
+            else f"{'run' if isinstance(source, Run) else 'plan'} {number}"
+        )
         if isinstance(source, Run):
             runs.append((title, source))
         elif is_checkpoint(source):

@@ -22,7 +22,7 @@ def show(
     *,
     at: int = 0,
     total: TotalLike = None,
-    **units: float | None,
+    **units: Any,
 ) -> Run:
     """The plan's run at update `at`, which displays as the table.
 
@@ -39,7 +39,8 @@ def _without_a_model(plan: Plan) -> tuple[Plan, Model]:
     """A stand-in parameter for each rule, and one for what no rule selects."""
     if plan.rules or plan.layer_decay:
         warn(
-            "without a model no pattern is checked, each rule is shown alone, and layer decay is left out"
+            "without a model no pattern is checked, each rule is shown alone, and layer "
+            "decay is left out"
         )
     names = ["other parameters" if plan.rules else "all parameters"]
     rules = []

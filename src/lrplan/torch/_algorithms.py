@@ -21,7 +21,7 @@ class Lamb(Optimizer):
     def __init__(self, params: Any, lr: float) -> None:
         super().__init__(params, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0})
 
-    def step(self, closure: Callable[[], float] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         raise PlanError("this optimizer has no plan", "Build it with lrplan.torch.optimizer.")
 
 
@@ -83,7 +83,7 @@ def write_options(group: Group, options: Mapping[str, Any]) -> None:
 
 
 def kept_moving(options: dict[str, float]) -> dict[str, float]:
-    """At a momentum of exactly 0 torch stops updating its buffer, which a schedule may still need."""
+    """At a momentum of exactly 0 torch stops updating a buffer that a schedule may need."""
     if options.get("momentum") == 0:
         return {**options, "momentum": sys.float_info.min}
     return options

@@ -96,7 +96,8 @@ def _check_attachable(optimizer: Any) -> None:
         for key in ("optimizer", "_optimizer", "optim", "base_optimizer")
     ):
         raise PlanError(
-            f"{kind} is a wrapper or an engine, or no torch optimizer; its updates would bypass the plan",
+            f"{kind} is a wrapper or an engine, or no torch optimizer; its updates would "
+            "bypass the plan",
             "Attach the plan to the optimizer itself, before anything wraps it. Engines that "
             "replace the optimizer, such as DeepSpeed, cannot be used.",
         )
@@ -104,7 +105,8 @@ def _check_attachable(optimizer: Any) -> None:
         raise PlanError("this optimizer obeys a plan already", "Use optimizer.run.change(plan).")
     if "step" in vars(optimizer):
         raise PlanError(
-            "a scheduler or a wrapper has taken hold of this optimizer's `step`, and would bypass the plan",
+            "a scheduler or a wrapper has taken hold of this optimizer's `step`, and "
+            "would bypass the plan",
             "The plan replaces the scheduler: build none. To take over its run, load the saved "
             "state into a new optimizer and attach that.",
         )
@@ -138,7 +140,8 @@ def _names_in(groups: list[Group], name_of: dict[int, str]) -> list[list[str]]:
     tensors = [tensor for group in groups for tensor in group["params"]]
     if strangers := [str(tuple(t.shape)) for t in tensors if id(t) not in name_of]:
         raise PlanError(
-            f"the optimizer holds tensors that the model does not, with the shapes {some(strangers)}",
+            "the optimizer holds tensors that the model does not, with the shapes "
+            f"{some(strangers)}",
             'Pass a mapping that names them all, like {"model": model, "scale": tensor}. Build '
             "the optimizer after fully_shard.",
         )

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrplan._errors import PlanError, quote, some, warn
+from lrplan._errors import quote, warn
 from lrplan._plan.files import PlanFile
+from lrplan._run.binding import Binding
 from lrplan._run.era import Era
-from lrplan._run.run import Binding, Run, announce
+from lrplan._run.run import Run, announce
 from lrplan._run.watch import Watcher, report_ignored
 from lrplan.torch import _freezing
-from lrplan.torch._algorithms import Lamb, plan_name
+from lrplan.torch._algorithms import Lamb
 from lrplan.torch._groups import Groups
 from lrplan.torch._layout import step_fitted
-from lrplan.torch._names import Entry, Modules, check_not_flattened
+from lrplan.torch._names import Entry, Modules
 from lrplan.torch._ranks import AgreedEdits, local, mean_over_ranks
+from lrplan.torch._refusals import check_plan_suits, check_tensors_are_in_use
 from lrplan.torch._updates import LayerwiseUpdate, adam_directly
 
 COUNT_KEY = "lrplan_step"  # in each parameter's saved state, the count of updates
@@ -75,31 +77,7 @@ class Driver(Binding):
         }
 
     def approve(self, era: Era, step: int) -> None:
-        plan, first = era.brief.plan, self.optimizer.param_groups[0]
-        planned = [group.track.settings for group in era.groups if not group.track.settings.by_user]
-        mine = plan_name(self.stock, first) or self.stock.__name__
-        with plan._located():
-            written = "optimizer" in plan.model_fields_set
-            if era.model.algorithm and written and plan.optimizer._algorithm != mine:
-                raise PlanError(
-                    f"is {plan.optimizer._algorithm}, but the optimizer that was attached is {mine}",
-                    "Remove the key, or make the two agree.",
-                    ("optimizer",),
-                )
-            if "weight_decay" not in first and any(each.decay for each in planned):
-                raise PlanError(
-                    f"cannot be honoured, as {mine} has none", "Remove it.", ("weight_decay",)
-                )
-            if any(each.trust for each in planned) and (
-                first.get("maximize") or self.needs_closure
-            ):
-                raise PlanError(
-                    "does not go with maximize, or with LBFGS", "Remove it.", ("trust",)
-                )
-            if self.needs_closure and len(planned) > 1:
-                raise PlanError(
-                    "LBFGS takes one group only", "Give all parameters the same settings."
-                )
+        check_plan_suits(self.stock, self.optimizer.param_groups[0], era)
         self._check_thaws(era)
 
     def _check_thaws(self, era: Era) -> None:
@@ -258,29 +236,8 @@ class Driver(Binding):
             announce(news)
 
     def _inspect(self) -> None:
-        """Refuse to train on when the model no longer uses the tensors that the optimizer holds."""
         era = self.run._timeline.era
-        held = self.modules.entries()
-        stale = []
-        for name, tensor in self.groups.named_tensors():
-            check_not_flattened(name, tensor)
-            if tensor.shape != era.model.by_name[name].shape:
-                raise PlanError(
-                    f"{quote(name)} had the shape {era.model.by_name[name].shape} when the plan was "
-                    f"bound, and now has {tuple(tensor.shape)}",
-                    "Build the optimizer after the model is final. Flat buffers, as FSDP1 and "
-                    "DeepSpeed make them, cannot be used.",
-                )
-            current = held[name].tensor if name in held else tensor
-            if tensor.grad is None and current.grad is not None:
-                stale.append(name)
-        if stale:
-            raise PlanError(
-                f"the model no longer uses the optimizer's tensors for {some(stale)}, so they "
-                "would never train",
-                "Build the optimizer after fully_shard, after replacing layers, and before any "
-                "forward pass of a sharded model.",
-            )
+        check_tensors_are_in_use(self.groups, self.modules.entries(), era)
         self._check_thaws(era)
         self._inspected = True
 

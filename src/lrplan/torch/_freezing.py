@@ -7,6 +7,7 @@ dropped before the update. Where it is safe, `requires_grad` is cleared too, whi
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,7 +17,7 @@ from lrplan.torch._names import FROZEN_BY_PLAN, Entry
 from lrplan.torch._ranks import is_sharded, may_be_distributed
 
 # Shared by all runs, so that a later plan can undo what an earlier one did.
-_HOOKS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_HOOKS: Any = WeakIdKeyDictionary()
 
 
 def _zero_gradient(tensor: Tensor) -> None:
@@ -87,6 +88,7 @@ def check_thaws_are_averaged(to_thaw: Iterable[Entry]) -> None:
     if unseen := [e.names[0] for e in to_thaw if e.frozen_by_plan() and not is_sharded(e.tensor)]:
         raise PlanError(
             f"{some(unseen)} cannot be thawed: a plan froze it before the process group existed, "
-            "so DistributedDataParallel may not average its gradient, and the ranks would drift apart",
+            "so DistributedDataParallel may not average its gradient, and the ranks "
+            "would drift apart",
             "Call init_process_group before binding any plan to the model.",
         )

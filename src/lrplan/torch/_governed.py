@@ -29,7 +29,7 @@ class Governed(Optimizer):
         """The run that decides this optimizer's rates."""
         return self._lrplan.run
 
-    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
         driver = self._lrplan
         loss, arguments = None, []
         if closure is not None and driver.needs_closure:
@@ -69,8 +69,8 @@ class Governed(Optimizer):
 
 
 # A compiled step would otherwise be traced again for every new count.
-_before_update = torch.compiler.disable(Driver.before_update)
-_after_update = torch.compiler.disable(Driver.after_update)
+_before_update = torch.compiler.disable(Driver.before_update)  # type: ignore[no-untyped-call]
+_after_update = torch.compiler.disable(Driver.after_update)  # type: ignore[no-untyped-call]
 
 
 def _replaying(driver: Driver, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:

@@ -49,7 +49,7 @@ class Groups:
             )
 
     def arrange(self, era: Era, joining: Mapping[str, Tensor]) -> None:
-        """Regroup in place. Wrappers hold the list and the dicts, so those live on where they can."""
+        """Regroup in place, as wrappers hold on to the list and its dicts."""
         live = self.optimizer.param_groups
         tensors = {**self.left_out, **dict(self.named_tensors()), **joining}
         home = {name: index for index, names in enumerate(self.names) for name in names}
@@ -154,7 +154,8 @@ class Groups:
                 raise PlanError(
                     f'group["{key}"] of {quote(group["name"])} was set to {value:g} behind the '
                     f"plan's back; the plan says {planned:g}",
-                    f"Remove any scheduler and any code that writes it. Use {instead}run.change(plan).",
+                    "Remove any scheduler and any code that writes it. Use "
+                    f"{instead}run.change(plan).",
                 )
 
 

@@ -48,9 +48,8 @@ def parts_of(model: Any) -> list[tuple[str, Any]]:
     if isinstance(model, nn.Module):
         return [("", model)]
     listed = model.items() if isinstance(model, Mapping) else model
-    parts = (
-        list(listed) if isinstance(listed, Iterable) and not isinstance(model, Tensor) else [None]
-    )
+    is_listed = isinstance(listed, Iterable) and not isinstance(model, Tensor)
+    parts: list[Any] = list(listed) if is_listed else [None]
     for part in parts:
         named = isinstance(part, tuple) and len(part) == 2 and isinstance(part[0], str)
         if not named or not isinstance(part[1], Tensor | nn.Module):
@@ -58,7 +57,7 @@ def parts_of(model: Any) -> list[tuple[str, Any]]:
                 "the parameters have no names, and a plan selects by name",
                 "Pass the model itself, or a mapping of names to its tensors or modules.",
             )
-    return [(without_wrappers(name), value) for name, value in parts]  # type: ignore[misc]
+    return [(without_wrappers(name), value) for name, value in parts]
 
 
 def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Entry]:
