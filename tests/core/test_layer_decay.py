@@ -55,6 +55,14 @@ def test_stages_are_numbered_straight_through():
     assert exponents(names) == [4, 3, 3, 2, 2, 1, 1, 0]
 
 
+def test_numbered_layers_between_stages_take_the_scale_of_the_block_before():
+    first, second = blocks(2, "features.1"), blocks(2, "features.3")
+    names = ["features.0.0.weight", *first, "features.2.1.weight", *second]
+    assert exponents(names) == [5, 4, 4, 3, 3, 3, 2, 2, 1, 1]
+    parts = ["embed1.fc.w", "stage1.b1.conv1.fc.w", "stage1.b1.conv2.fc.w", "embed2.fc.w"]
+    assert exponents([*parts, "stage2.b1.conv1.fc.w", "stage2.b2.conv1.fc.w"]) == [4, 3, 3, 3, 2, 1]
+
+
 def test_a_list_that_runs_beside_the_stages_lies_between_their_blocks():
     between = ["downsample.0.0.weight", "downsample.1.0.weight"]
     assert exponents([*between, *blocks(2, "stages.0"), *blocks(1, "stages.1")]) == [
@@ -78,6 +86,12 @@ def test_parts_side_by_side_are_no_depth(parts):
 def test_a_list_of_single_layers_is_a_stack_but_a_heads_own_list_is_not():
     assert exponents(["stem.w", "layers.0.w", "layers.1.w", "out.w"]) == [3, 2, 1, 0]
     assert exponents([*blocks(2), "mlp.0.weight", "mlp.1.weight"]) == [2, 2, 1, 1, 0, 0]
+
+
+def test_a_heads_repeated_layers_are_no_stack():
+    assert exponents(["blocks.0.w", "blocks.1.w", *blocks(2, "head")]) == [2, 1, 0, 0, 0, 0]
+    assert exponents([*blocks(2), *blocks(2, "decode_head.parts")]) == [2, 2, 1, 1, 0, 0, 0, 0]
+    assert exponents(["layers.0", "layers.1", "head"]) == [2, 1, 0]
 
 
 def test_a_flat_sequential_needs_its_layers_named():

@@ -79,6 +79,8 @@ def test_a_plan_is_immutable_and_replace_validates():
         ("lr: 0,001", ["0,001", "0.001"]),
         ("lr: .nan", ["not a number"]),
         ("lr: .inf", ["finite"]),
+        ("lr:\xa01e-3\ntotal: 5", ["no-break space"]),
+        ("lr: 1\nrules:\n  - match:\n    lr: 2", [":3: rule 1, match: is empty"]),
         ("lr:1e-3", ["with the space"]),
         ("", ["is empty"]),
         ("- lr: 1", ["not keys and values"]),

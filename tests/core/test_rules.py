@@ -90,6 +90,7 @@ def test_patterns_that_would_backtrack_for_ever_finish(pattern):
         ),
         ([{"frozen": True}], ["never trains"]),
         ([{"lr_mult": 0}], ["never trains"]),
+        ([{"schedule": {"linear": {"start": 0}}}], ["never trains"]),
         ([{"frozen_until": "100%"}], ["never trains"]),
         ([{"match": "a..b", "lr": 2}], ["empty segment"]),
         ([{"match": "{a", "lr": 2}], ["braces"]),

@@ -188,6 +188,18 @@ def test_a_change_keeps_adjustments_unless_it_changes_the_peak():
     assert (run.lr("body"), run.lr("head")) == (0.5, 2)
 
 
+def test_the_peak_of_an_absolute_schedule_is_its_top():
+    plan = Plan(lr=[lrplan.warmup(10, 0.1), "linear"], on_change="continue")
+    run = at(55, plan)
+    run.scale(0.5)
+    with refused("0.1 to 0.01"):
+        run.change(plan.replace(lr=[lrplan.warmup(10, 0.01), "linear"]))
+    run.change(total=200)
+    assert run.lr("head") == close(0.025)
+    run.change({"lr": lrplan.hold(start=0.2)})
+    assert run.lr("head") == 0.2
+
+
 def test_a_parameter_thawed_by_a_change_begins_its_own_schedule_then():
     run = at(50, Plan(lr=1, rules=[{"match": "body", "frozen": True}]))
     thawed = Plan(lr=1, rules=[{"match": "body", "schedule": {"warmup": 10}}])

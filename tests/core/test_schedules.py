@@ -1,3 +1,4 @@
+import functools
 import math
 import pickle
 
@@ -179,6 +180,14 @@ def test_the_function_keeps_an_arrays_shape_and_pickles():
         ({"repeat": {"phases": "cosine"}}, 100, ["cycle has no length"]),
         ({"repeat": {"phases": {"cosine": 0}}}, 100, ["less than one update"]),
         ({"repeat": {"phases": {"cosine": 9}, "stretch": 1.0001}}, None, ["limit"]),
+        (
+            functools.reduce(
+                lambda s, _: {"repeat": {"phases": s, "times": 2}}, range(14), {"hold": 1}
+            ),
+            None,
+            ["limit"],
+        ),
+        ([{"exponential": {"length": 999, "factor": 10}}, "hold"], None, ["beyond any number"]),
         ("hold", 0, ["total"]),
         ("hold", "50%", ["share of itself"]),
     ],

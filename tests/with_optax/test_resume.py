@@ -150,12 +150,7 @@ def test_an_nnx_optimizer_resumes_from_a_tree_without_types(through_orbax):
     model, new = build()
     saved = through_orbax(nnx.state(old[1]))
     state = resume(new.tx, saved, nnx.state(model, nnx.Param))
-    for variable, value in zip(
-        jax.tree.leaves(new.opt_state, is_leaf=lambda n: isinstance(n, nnx.Variable)),
-        jax.tree.leaves(state),
-        strict=True,
-    ):
-        variable[...] = value
+    new.opt_state = jax.tree.structure(new.opt_state).unflatten(jax.tree.leaves(state))
     update(model, new)
     assert (run_of(new).step, model.bias[0]) == close((2, -0.4375), rel=1e-5)
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from lrplan._errors import PlanError, quote, some, within
 from lrplan._parameters.param import Model, guess_kind, natural_order, words
 from lrplan._parameters.patterns import Matcher, select
-from lrplan._parameters.stacks import Stack, find_stacks
+from lrplan._parameters.stacks import HEAD_WORDS, Stack, find_stacks
 
 Path = tuple[str, ...]
 
 # Words that place a parameter wherever it is listed: modules are not always built in the order
 # in which they run.
-_FOLLOWS = {"head", "heads", "classifier", "pooler", "final", "logit", "logits", "unembed"}
+_FOLLOWS = {*HEAD_WORDS, "final", "logit", "logits", "unembed"}
 _FOLLOWS_WHOLE = {"ln_f", "norm_f", "embed_out", "project_out", "temperature", "score"}
 _FEEDS = {"embed", "embedding", "embeddings", "embedder", "emb", "stem", "wte", "wpe"}
 # Words that decide only where the order says nothing.
@@ -155,10 +155,11 @@ class _Placer:
             block[0].startswith(".".join(path[: len(stack.path) + 1]) + ".")
             for block in stack.blocks
         )
-        if feeds is None and not in_a_stage:
+        by_order = feeds is None and self._model.ordered and not is_alias
+        passed = bisect.bisect_left(self._openings[id(stack)], self._position[name])
+        if feeds is None and not in_a_stage and not (by_order and 0 < passed < count):
             feeds = _side_by_name(below, kind)
-        if feeds is None and self._model.ordered and not is_alias:
-            passed = bisect.bisect_left(self._openings[id(stack)], self._position[name])
+        if feeds is None and by_order:
             if passed == count:
                 return int(in_a_stage)
             # Frameworks list a module's own parameters before its children's, whatever they do.

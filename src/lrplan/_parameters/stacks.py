@@ -6,13 +6,14 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lrplan._parameters.param import Model, Param, words
 
 _NUMBERED = re.compile(r"(.*?)(\d+)", re.ASCII)
 _NUMBERS = re.compile(r"\d+(?=\.)", re.ASCII)
+HEAD_WORDS = {"head", "heads", "classifier", "pooler"}
 _SIDE_BY_SIDE = {"expert", "experts", "heads", "branch", "branches", "adapters"}
 _LISTS_OF_BLOCKS = {"h", "layer", "layers", "block", "blocks", "resblocks", "stage", "stages"}
 
@@ -32,6 +33,8 @@ class Node:
         for name in self.names:
             if (end := name.find(".", offset)) >= 0:
                 below[name[offset:end]].append(name)
+            elif name[offset:].isdecimal():  # an entry in a list of bare tensors
+                below[name[offset:]].append(name)
         return {key: Node(self._model, (*self.path, key), names) for key, names in below.items()}
 
     def params(self) -> Iterator[Param]:
@@ -71,13 +74,22 @@ class Stack:
 
 def find_stacks(model: Model) -> list[Stack]:
     root = Node(model, (), list(model.by_name))
-    return list(_search(root, _stack_of_modules)) or list(_search(root, _stack_of_layers))
+    found = list(_search(root, _stack_of_modules))
+    # A head may repeat a layer too, but it follows the model's stack.
+    return _outside_heads(found) or _outside_heads(_search(root, _stack_of_layers)) or found
+
+
+def _outside_heads(stacks: Iterable[Stack]) -> list[Stack]:
+    return [s for s in stacks if not any(HEAD_WORDS.intersection(words(part)) for part in s.path)]
 
 
 def _search(node: Node, recognise: Callable[[list[Node]], Stack | None]) -> Iterator[Stack]:
     """The outermost stacks under a node."""
     families = [family for family in node.families() if not _side_by_side(family)]
     stacks = {family[0]: stack for family in families if (stack := recognise(family))}
+    if any(stack.stages for stack in stacks.values()):
+        # Numbered siblings of stages, such as DenseNet's transitions, lie between them.
+        stacks = {first: stack for first, stack in stacks.items() if stack.stages}
     taken = {member for family in families if family[0] in stacks for member in family}
     yield from stacks.values()
     lists = {}
@@ -142,7 +154,7 @@ def _repeated(family: list[Node]) -> list[Node]:
 
 
 def _stack_of_modules(family: list[Node]) -> Stack | None:
-    members = _repeated(family)
+    members = _stages_among(family) or _repeated(family)
     if not members:
         return None
     path = members[0].path[:-1]
@@ -158,11 +170,26 @@ def _stack_of_modules(family: list[Node]) -> Stack | None:
     return Stack(path, [member.names for member in members])
 
 
+def _stages_among(family: list[Node]) -> list[Node]:
+    """The members that hold only blocks, where a Sequential has other layers between those."""
+
+    def is_stage(member: Node) -> bool:
+        blocks = _inner_blocks(member)
+        return bool(blocks) and not _outside(member, blocks)
+
+    if not any(map(is_stage, family[:2])):
+        return []
+    stages = [member for member in family if _inner_blocks(member)]
+    return stages if len(stages) > 1 and all(map(is_stage, stages)) else []
+
+
 def _inner_blocks(member: Node) -> list[Node]:
     for holder in (member, *member.children.values()):
         for family in holder.families():
             # The one block of a short stage need not be in a list named like blocks.
-            lone = family if len(family) == 1 and family[0].path[-1] == "0" else []
+            first = family[0]
+            is_all = first.path[-1][-1] in "01" and len(first.names) == len(member.names)
+            lone = family if len(family) == 1 and (first.path[-1] == "0" or is_all) else []
             blocks = _repeated(family) or [block for block in lone if block.has_children]
             if blocks and not _side_by_side(family):
                 return blocks
@@ -175,7 +202,7 @@ def _outside(member: Node, blocks: list[Node]) -> list[Param]:
 
 
 def _stack_of_layers(family: list[Node]) -> Stack | None:
-    """A list of single layers counts only if it is named, has no gaps and repeats exactly."""
+    """A list of single layers counts only if it is named, has no gaps and repeats."""
     path = family[0].path
     stem = path[-1].rstrip("0123456789")
     numbers = [int(member.path[-1][len(stem) :]) for member in family]
@@ -183,6 +210,10 @@ def _stack_of_layers(family: list[Node]) -> Stack | None:
     named = titled or stem.endswith("_") or (not stem and len(path) > 1)
     if not named or numbers[-1] - numbers[0] + 1 != len(family) or (len(family) < 2 and not titled):
         return None
-    if len({(member.outline, titled or member.shapes()) for member in family}) > 1:
+    if titled:
+        repeats = all(_alike(family[0], member) for member in family)
+    else:
+        repeats = len({(member.outline, member.shapes()) for member in family}) == 1
+    if not repeats:
         return None
     return Stack(path[:-1], [member.names for member in family])

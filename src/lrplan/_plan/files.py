@@ -17,6 +17,7 @@ from lrplan._record import MAX_DEPTH, check_size, plain
 
 MAX_BYTES = 1_000_000
 FORMATS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".toml": "toml"}
+_LINE_WITH_A_VALUE = re.compile(r"^[ \t]*[^\s#/\]}]", re.MULTILINE)
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
@@ -52,7 +53,8 @@ class PlanFile:
             raise PlanError(f"{path}: is not UTF-8 text", "Save it as UTF-8.") from None
 
     def parse(self) -> dict[str, Any]:
-        check_size(0, self.text.count(","))  # spares the slow parsers a huge list
+        # A rough count first, which spares the slow parsers a huge list.
+        check_size(0, max(self.text.count(","), len(_LINE_WITH_A_VALUE.findall(self.text))))
         read = {"yaml": self._yaml, "json": self._json, "toml": self._toml}[_format_of(self.path)]
         try:
             data = plain(read())
@@ -80,6 +82,8 @@ class PlanFile:
     def _syntax_error(self, reason: str, fix: str, line: int | None) -> PlanError:
         lines = self.text.split("\n")
         shown = f" in {quote(lines[line - 1].strip())}" if line and line <= len(lines) else ""
+        if "\xa0" in "".join(lines[max((line or 0) - 2, 0) : line]):
+            fix = "There is a no-break space, as text copied from a web page has: type a plain one."
         error = PlanError(reason + shown.replace(' in ""', ""), fix)
         error._place = self._place(line)
         return error

@@ -83,7 +83,7 @@ class Plan(Record):
                 if rule.lr is not None and isinstance(self.lr, Phases):
                     fix = "Use `lr_mult`, or make the plan's `lr` a number."
                     raise PlanError("is ruled out, as the plan's lr is a schedule", fix, ("lr",))
-                if not (isinstance(self.lr, Phases) and _base_rates(rule.schedule)):
+                if not (isinstance(self.lr, Phases) and base_rates(rule.schedule)):
                     self._check_peak(rule.schedule, self.lr if rule.lr is None else rule.lr)
                 self._check_trust(rule.trust)
 
@@ -95,7 +95,7 @@ class Plan(Record):
                 "Make `lr` a number, or remove this `schedule`.",
                 ("schedule",),
             )
-        if peak != 1 and any(rate != 1 for rate in _base_rates(schedule)):
+        if peak != 1 and any(rate != 1 for rate in base_rates(schedule)):
             raise PlanError(
                 f"gives absolute rates, which would be multiplied by lr, {peak}",
                 "Write it as the plan's `lr`. Or give `lr: 1` beside it, or make its own rate 1.",
@@ -114,8 +114,10 @@ class Plan(Record):
             yield
 
 
-def _base_rates(schedule: Phases | None) -> list[float]:
-    return [rate for phase in schedule or () if (rate := phase._absolute_rate()) is not None]
+def base_rates(schedule: Phases | float | None) -> list[float]:
+    """The rates on which other systems' recipes in a schedule are built."""
+    phases = schedule if isinstance(schedule, Phases) else ()
+    return [rate for phase in phases if (rate := phase._absolute_rate()) is not None]
 
 
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
@@ -141,6 +143,17 @@ def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Pla
         )
     file = source if isinstance(source, PlanFile) else PlanFile.read(source)
     with file.locating():
-        plan = Plan(**{**defaults, **file.parse()})
+        keys = file.parse()
+        _check_no_selector_is_empty(keys.get("rules"))
+        plan = Plan(**{**defaults, **keys})
     plan._file = file
     return plan
+
+
+def _check_no_selector_is_empty(rules: Any) -> None:
+    """Other keys may be left empty, but these would then select every parameter."""
+    for index, rule in enumerate(rules if isinstance(rules, list) else [rules]):
+        for key in ("match", "regex", "kind"):
+            if isinstance(rule, dict) and rule.get(key, "") is None:
+                fix = "Give it a value, or remove the key to select everything."
+                raise PlanError("is empty", fix, ("rules", index, key))

@@ -13,6 +13,7 @@ from lrplan._errors import PlanError, within
 from lrplan._parameters.param import Model
 from lrplan._parameters.patterns import select
 from lrplan._plan.optimizers import check_momentum
+from lrplan._plan.plan import base_rates
 from lrplan._run.brief import Brief
 from lrplan._run.groups import Group, Track, slug, unused
 from lrplan._run.resolve import THE_PLAN, Verdict, resolve
@@ -20,6 +21,7 @@ from lrplan._schedules.clock import Clock, Frame
 from lrplan._schedules.curves import Constant, Curve
 from lrplan._schedules.function import checked_value
 from lrplan._schedules.layout import fit
+from lrplan._schedules.maths import SCALAR
 from lrplan._schedules.phase import Phases
 
 Match = tuple[str, ...] | None
@@ -87,6 +89,16 @@ class Era:
             return self._fit(plan.lr, begins, "lr")
         return self._fit(plan.schedule, begins, "schedule")
 
+    @functools.cached_property
+    def height(self) -> float:
+        """What peaks are multiples of: 1, unless `lr` is a schedule, whose early top it is."""
+        if not isinstance(self.brief.plan.lr, Phases):
+            return 1.0
+        curve = self._fit_rate(THE_PLAN, self.origin)
+        corners = (c + offset for c in itertools.islice(curve.corners(), 3) for offset in (-1, 0))
+        steps = (self.origin, *(step for step in corners if step > self.origin))
+        return max(checked_value(curve, step) for step in steps)
+
     def decay_curve(self, track: Track) -> Curve:
         rule = track.settings.decay_schedule
         if rule is None:
@@ -124,6 +136,8 @@ class Era:
         for curve in self.option_curves.values():
             for step in self._probes(curve):
                 self.scheduled_options(step)
+        if math.inf in (value for t in tracks for value in (t.settings.peak, t.settings.decay)):
+            raise PlanError("a rate or a decay multiplies to infinity", "Use smaller numbers.")
         if not any(map(self._trains, tracks)):
             raise PlanError(
                 "the plan never trains anything: every parameter is frozen, or has the rate 0",
@@ -139,7 +153,13 @@ class Era:
 
     def _trains(self, track: Track) -> bool:
         thaw = track.settings.thaw
-        return thaw is not None and thaw < (self.total or math.inf) and track.settings.peak > 0
+        if thaw is None or thaw >= (self.total or math.inf) or track.settings.peak == 0:
+            return False
+        curve = self.rate_curve(track)
+        # A run under way may be wound down to 0, and another system's recipe is taken as it is.
+        if self.step or base_rates(self.brief.plan.lr):
+            return True
+        return any(curve.at(step, SCALAR) for step in _landmarks(curve, track.begins))
 
     def unadjusted(self, track: Track, step: int) -> float:
         """The rate before adjustments, whether or not the parameter is frozen."""
@@ -298,6 +318,12 @@ class Era:
             for index in self.selection(adjustment.match):
                 self.groups[index].base *= adjustment.factor
         del self.adjustments[:count]
+
+
+def _landmarks(curve: Curve, begin: int) -> Iterator[int]:
+    """A curve's first steps, and those around its first corners."""
+    for corner in itertools.chain([begin], itertools.islice(curve.corners(), 1000)):
+        yield from range(max(corner - 1, begin), max(corner, begin) + 2)
 
 
 _NOTHING = Constant(0.0)

@@ -79,7 +79,7 @@ class Table:
             elif position == _ENDS:
                 yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
         names = [name for index in sorted(block) for name in self.era.groups[index].names]
-        for line in compact(names, 6 if len(block) > 1 else 4):
+        for line in compact(names, 8 if len(block) > 1 else 4):
             for part in _broken(line, width - len(_INDENT)):
                 yield Text(_INDENT + part, style="cyan")
         for part in _broken("; ".join(self._reasons(block[0], names)), width - len(_INDENT)):

@@ -32,7 +32,6 @@ def next_era(old: Era, step: int, brief: Brief, model: Model, mode: str | None) 
     same_curves = brief.curves() == old.brief.curves()
     era.origin = step if mode == "restart" else old.origin
     era.restarted = mode == "restart" or (old.restarted and same_curves)
-    era.overall = old.overall if _peak_of(brief) == _peak_of(old.brief) else 1.0
     with brief.plan._located():
         if brief.total != old.brief.total and era.total is not None and era.total < step:
             raise PlanError(
@@ -40,6 +39,7 @@ def next_era(old: Era, step: int, brief: Brief, model: Model, mode: str | None) 
                 "It counts from update 0, not from here. Add the updates that are done.",
                 ("total",),
             )
+        era.overall = old.overall if _equal(_peak_of(era), _peak_of(old)) else 1.0
         with within("blend"):
             era.blend = (
                 (step, era.frame(era.origin).updates(brief.plan.blend)) if mode else old.blend
@@ -57,8 +57,12 @@ def mode_for(old: Era, brief: Brief) -> str:
     return brief.plan.on_change
 
 
-def _peak_of(brief: Brief) -> float | None:
-    return brief.plan.lr if isinstance(brief.plan.lr, float) else None
+def _peak_of(era: Era) -> float:
+    return era.brief.plan.lr if isinstance(era.brief.plan.lr, float) else era.height
+
+
+def _equal(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-12)
 
 
 def _begins(era: Era, settings: Settings, thawed: int = 0) -> int:
@@ -125,13 +129,14 @@ class _Handover:
             # A thaw that the plan itself timed moves with the plan.
             thawed = 0 if thawed == was.track.settings.thaw and settings.thaw else thawed
         track = Track(settings, _begins(new, settings, thawed))
-        same_peak = math.isclose(settings.peak, was.track.settings.peak, rel_tol=1e-12)
+        peaks = (was.track.settings.peak * old.height, settings.peak * new.height)
+        same_peak = _equal(*peaks)
         factor = was.factor if same_peak else new.overall if was.track.settings.by_user else 1.0
         if self._mode is None:
             return track._replace(fit=was.track.fit, blend_from=was.track.blend_from), factor
         stays_frozen = settings.thaw is None or step < settings.thaw
         if self._mode == "continue" and not was.frozen(step) and not stays_frozen:
-            track = track._replace(fit=self._fit_through(was, track, name, same_peak))
+            track = track._replace(fit=self._fit_through(was, track, name, peaks))
         if new.blend[1]:
             track = track._replace(blend_from=old.rate(index, step) / factor)
         return track, factor
@@ -143,15 +148,17 @@ class _Handover:
                 return self.carry(settings, name)[0]
         return Track(settings, _begins(self._new, settings))
 
-    def _fit_through(self, was: Group, track: Track, name: str, same_peak: bool) -> float:
+    def _fit_through(
+        self, was: Group, track: Track, name: str, peaks: tuple[float, float]
+    ) -> float:
         def refusal(reason: str) -> PlanError:
             fix = "Use `follow` (with `blend`, to avoid a jump) or `restart`."
             return PlanError(f"continue cannot be honoured: {reason}", fix, ("on_change",))
 
-        if not same_peak:
+        if not _equal(*peaks):
             raise refusal(
-                f"the peak of {quote(name)} changed from {was.track.settings.peak:.4g} to "
-                f"{track.settings.peak:.4g}, and would have no effect"
+                f"the peak of {quote(name)} changed from {peaks[0]:.4g} to "
+                f"{peaks[1]:.4g}, and would have no effect"
             )
         if track.settings.peak == 0:
             return 1.0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from lrplan._errors import PlanError, quote
@@ -108,6 +110,8 @@ class Frame:
     whole: Span | None = None  # what a percentage is a share of
     stretch: Fraction = Fraction(1)
     absolute: bool = False  # whether levels must be written out
+    # Shared by all the frames made from this one, as nested repeats multiply the work.
+    layouts: Iterator[int] = field(default_factory=itertools.count, compare=False, repr=False)
 
     @classmethod
     def of_run(cls, clock: Clock, total: Span | None, begin: int = 0) -> Frame:

@@ -13,6 +13,8 @@ from lrplan._schedules.curves import Constant, Curve, Pieces
 from lrplan._schedules.lengths import UPDATES, Span
 from lrplan._schedules.phase import Phases, missing_level
 
+MAX_LAYOUTS = 10_000
+
 
 def fit(phases: Phases, frame: Frame, level: float | None = None) -> Curve:
     """The phases as one curve, which holds its end value once they are over."""
@@ -27,9 +29,12 @@ def fit(phases: Phases, frame: Frame, level: float | None = None) -> Curve:
             # With a warmup of length 0 skipped, its target is the only level there is.
             level = phases[index - 1]._written().get("to")
         with _inside(phases, index):
-            curves.append(phase._fit(frame, begin, end, level))
+            try:
+                curves.append(phase._fit(frame, begin, end, level))
+                level = None if end is None else curves[-1].ending(end)
+            except OverflowError:
+                raise _too_large() from None
         begins.append(begin)
-        level = None if end is None else curves[-1].ending(end)
     if (end := edges[-1]) is not None:
         begins.append(end)
         curves.append(Constant(_level_after(phases, frame) if level is None else level))
@@ -57,10 +62,20 @@ def _level_after(skipped: Phases, frame: Frame) -> float:
 
 def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
     """Where each phase begins, and last where they end: None if they never do."""
+    if next(frame.layouts) > MAX_LAYOUTS:
+        mistake = PlanError(
+            f"needs more than the limit of {MAX_LAYOUTS:,} cycles and parts to be laid out",
+            "Nest fewer repeats, or give them lengths.",
+        )
+        mistake._in_any_run = True
+        raise mistake
     spans: list[Span | None] = []
     for index, phase in enumerate(phases):
         with _inside(phases, index):
-            spans.append(span := phase._own_length(frame))
+            try:
+                spans.append(span := phase._own_length(frame))
+            except OverflowError:
+                raise _too_large() from None
             if span:
                 frame.updates(span)  # a missing total or unit is best reported from here
     endless = spans[-1] is None and phases[-1]._endless
@@ -86,6 +101,10 @@ def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
         edges += [max(edge, edges[-1]) for edge in reversed(closing)]
     _check_room(needed, spans, frame)
     return [*edges, None] if endless else [*edges]
+
+
+def _too_large() -> PlanError:
+    return PlanError("grows beyond any number", "Use a smaller factor, or a shorter length.")
 
 
 def _check_open_ended(phases: Phases, open_ended: list[int], frame: Frame) -> None:

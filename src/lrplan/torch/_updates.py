@@ -30,7 +30,7 @@ def adam_directly(stock: type, optimizer: Optimizer) -> bool:
     if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
         return False  # they may replace the gradients that are gathered here
     calls = [_kernels.adam_call(group, optimizer.state) for group in optimizer.param_groups]
-    if not all(calls):
+    if not all(calls) or not any(call and call[1] for call in calls):
         return False
     Optimizer.profile_hook_step(lambda _: _kernels.adam(calls))(optimizer)
     return True
