@@ -223,4 +223,4 @@ def test_a_users_curve_may_neither_go_negative_nor_take_our_names():
         schedule(Wave())(3)
     for name in ("cosine", "caffe.solver"):
         with refused("clash"):
-            type("Mine", (lrplan.Schedule,), {"__module__": __name__}, name=name)
+            type("Mine", (lrplan.Schedule,), {"__module__": __name__}, called=name)

@@ -41,7 +41,7 @@ class Combination(Phase):
             return fit(self.of[index], frame, level)
 
 
-class Product(Combination, name="product"):
+class Product(Combination, called="product"):
     """`product(length, of)`: the schedules multiplied together.
 
     >>> schedule(product(of=[linear(10), linear(10)]))(5)
@@ -70,7 +70,7 @@ class Product(Combination, name="product"):
             raise mistakes[0]
 
 
-class Maximum(Combination, name="maximum"):
+class Maximum(Combination, called="maximum"):
     """`maximum(length, of)`: the highest of the schedules. A number is a floor.
 
     >>> schedule(maximum(of=[linear(10), 0.3]))(9)
@@ -78,7 +78,7 @@ class Maximum(Combination, name="maximum"):
     """
 
 
-class Minimum(Combination, name="minimum"):
+class Minimum(Combination, called="minimum"):
     """`minimum(length, of)`: the lowest of the schedules. A number is a ceiling.
 
     >>> schedule(minimum(of=[linear(10), 0.3]))(1)
@@ -86,7 +86,7 @@ class Minimum(Combination, name="minimum"):
     """
 
 
-class Plus(Combination, name="plus"):
+class Plus(Combination, called="plus"):
     """`plus(length, of)`: the schedules added together. A number is an offset.
 
     >>> schedule(plus(of=[linear(10), 0.25]))(5)

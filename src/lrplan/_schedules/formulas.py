@@ -15,7 +15,7 @@ from lrplan._schedules.maths import Math, Number
 from lrplan._schedules.phase import Formula, Phase, Schedule, missing_level
 
 
-class Warmup(Formula, name="warmup"):
+class Warmup(Formula, called="warmup"):
     """`warmup(length, to=1)`: a straight rise whose first update already moves the weights.
 
     >>> rate = schedule(warmup(4))
@@ -66,7 +66,7 @@ class Decay(Schedule):
         return self.to + (start - self.to) * self.remaining(done, left, xp)
 
 
-class Linear(Decay, name="linear"):
+class Linear(Decay, called="linear"):
     """`linear(length, start, to=0)`: a straight line.
 
     >>> rate = schedule(linear(), total=4)
@@ -81,7 +81,7 @@ class Linear(Decay, name="linear"):
         return done
 
 
-class Cosine(Decay, name="cosine"):
+class Cosine(Decay, called="cosine"):
     """`cosine(length, start, to=0)`: half a cosine wave.
 
     >>> rate = schedule(cosine(100, to=0.1))
@@ -101,7 +101,7 @@ def half_wave(left: Number, xp: Math) -> Number:
     return xp.sin(pi / 2 * left) ** 2
 
 
-class Polynomial(Decay, name="polynomial"):
+class Polynomial(Decay, called="polynomial"):
     """`polynomial(length, start, to=0, power=1)`: `(1 - x)^power` of the way remains.
 
     >>> schedule(polynomial(10, power=2))(5)
@@ -116,7 +116,7 @@ class Polynomial(Decay, name="polynomial"):
         return left**self.power
 
 
-class Cooldown(Decay, name="cooldown"):
+class Cooldown(Decay, called="cooldown"):
     """`cooldown(length, start, to=0, power=0.5)`: `1 - x^power` of the way remains.
 
     >>> schedule(cooldown(100))(25)
@@ -132,7 +132,7 @@ class Cooldown(Decay, name="cooldown"):
         return xp.where(left < 0.5, near_the_end, 1 - done**self.power)
 
 
-class Hold(Schedule, name="hold"):
+class Hold(Schedule, called="hold"):
     """`hold(length, start)`: no change.
 
     >>> schedule([linear(2, to=0.5), hold()])(1000)
@@ -159,7 +159,7 @@ class Stepped(Schedule):
         return self.every if self.staircase else None
 
 
-class Exponential(Stepped, name="exponential"):
+class Exponential(Stepped, called="exponential"):
     """`exponential(length, start, factor, every=1, staircase=False)`: `start factor^(u/every)`.
 
     >>> rate = schedule(exponential(factor=0.5, every=10, staircase=True))
@@ -173,7 +173,7 @@ class Exponential(Stepped, name="exponential"):
         return self.start * xp.geometric(self.factor, self.periods(u))
 
 
-class InverseTime(Stepped, name="inverse_time"):
+class InverseTime(Stepped, called="inverse_time"):
     """`inverse_time(length, start, factor, every=1, power=1, staircase=False)`.
 
     Its value is `start (1 + factor u/every)^-power`.
@@ -190,7 +190,7 @@ class InverseTime(Stepped, name="inverse_time"):
         return self.start * (1 + self.factor * xp.float(self.periods(u))) ** -self.power
 
 
-class Rsqrt(Schedule, name="rsqrt"):
+class Rsqrt(Schedule, called="rsqrt"):
     """`rsqrt(length, start, timescale)`: `start / sqrt(1 + u/timescale)`.
 
     >>> schedule(rsqrt(timescale=100))(300)
@@ -205,7 +205,7 @@ class Rsqrt(Schedule, name="rsqrt"):
         return self.start / xp.sqrt(1 + u / self.timescale)
 
 
-class Piecewise(Phase, name="piecewise"):
+class Piecewise(Phase, called="piecewise"):
     """`piecewise(length, boundaries, values)`: `values[i]` once i boundaries are reached.
 
     Boundaries count from the beginning of the list of phases.

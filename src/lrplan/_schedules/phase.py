@@ -36,14 +36,15 @@ class Phase(Record):
     _positional: ClassVar[tuple[str, ...]] = ("length",)
     _endless: ClassVar[bool] = True  # whether it can go on for ever, when last and of no length
 
-    def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
+    def __init_subclass__(cls, called: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
+        name = called  # as a keyword, `name` is taken by the metaclass before Python 3.11
         if cls.__module__.split(".")[0] != "lrplan":
             name = name or f"{cls.__module__}.{cls.__name__}"
             if "." not in name or name.split(".")[0].lower() in _OUR_PREFIXES:
                 raise PlanError(
                     f"{quote(name)} could clash with a built-in schedule",
-                    f'Give it a dotted name of your own, like name="mylab.{cls.__name__.lower()}".',
+                    f'Give it a dotted name, like called="mylab.{cls.__name__.lower()}".',
                 )
         if name:
             cls._name = name
@@ -118,7 +119,7 @@ class Schedule(Formula):
     In `value`, `self.start` is where the phase begins, and every `Length` is in whole updates.
     `self.length` is None when the phase comes last and was given none.
 
-    >>> class Sawtooth(Schedule, name="example.sawtooth"):
+    >>> class Sawtooth(Schedule, called="example.sawtooth"):
     ...     period: Length
     ...     def value(self, u, xp):
     ...         return self.start * (1 - (u % self.period) / self.period)

@@ -20,7 +20,7 @@ MAX_STRETCHED_CYCLES = 2_000
 _BEYOND_ANY_RUN = 2**40
 
 
-class Repeat(Phase, name="repeat"):
+class Repeat(Phase, called="repeat"):
     """`repeat(length, phases, times, stretch=1, shrink=1)`: restarts.
 
     Cycle k has its lengths times `stretch^k` and its values times `shrink^k`.

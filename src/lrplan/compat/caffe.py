@@ -18,7 +18,7 @@ __all__ = ["solver"]
 _POLICIES = dict.fromkeys(["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid"])
 
 
-class _Solver(Recipe, name="caffe.solver"):
+class _Solver(Recipe, called="caffe.solver"):
     """The rate fields of a `solver.prototxt`. As there, a policy ignores those it does not use.
 
     >>> rate = schedule(solver(base_lr=0.1, lr_policy="step", stepsize=10, gamma=0.5))

@@ -24,7 +24,7 @@ class _Piece(Arguments):
     lr_scale: Real = 1.0
 
 
-class _BuildLr(Recipe, Arguments, name="caffe2.build_lr"):
+class _BuildLr(Recipe, Arguments, called="caffe2.build_lr"):
     """`build_lr(base_learning_rate, policy="fixed", iter_val=0, **arguments)`.
 
     >>> rate = schedule(build_lr(0.1, "step", stepsize=10, gamma=0.5))

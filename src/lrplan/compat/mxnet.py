@@ -42,7 +42,7 @@ class _Scheduler(Recipe):
         return then(line(begin, end, self.warmup_steps), self.warmup_steps, self._after_warmup())
 
 
-class _FactorScheduler(_Scheduler, name="mxnet.FactorScheduler"):
+class _FactorScheduler(_Scheduler, called="mxnet.FactorScheduler"):
     """The rate times `factor` after every `step` updates, down to `stop_factor_lr`.
 
     >>> rate = schedule(FactorScheduler(10, 0.5, base_lr=0.1))
@@ -64,7 +64,7 @@ class _FactorScheduler(_Scheduler, name="mxnet.FactorScheduler"):
         return then(Constant(self.base_lr), self.step + 1, floored)
 
 
-class _MultiFactorScheduler(_Scheduler, name="mxnet.MultiFactorScheduler"):
+class _MultiFactorScheduler(_Scheduler, called="mxnet.MultiFactorScheduler"):
     """The rate times `factor` once each number of updates in `step` has been applied."""
 
     step: Annotated[tuple[PositiveCount, ...], Field(min_length=1)]
@@ -97,7 +97,7 @@ class _DecayScheduler(_Scheduler):
         return Shifted(self._decay(length), self.warmup_steps)
 
 
-class _PolyScheduler(_DecayScheduler, name="mxnet.PolyScheduler"):
+class _PolyScheduler(_DecayScheduler, called="mxnet.PolyScheduler"):
     """A polynomial from the end of the warmup to `max_update`."""
 
     pwr: Real = 2.0
@@ -108,7 +108,7 @@ class _PolyScheduler(_DecayScheduler, name="mxnet.PolyScheduler"):
         return polynomial(self.base_lr, self.final_lr, length, self.pwr)
 
 
-class _CosineScheduler(_DecayScheduler, name="mxnet.CosineScheduler"):
+class _CosineScheduler(_DecayScheduler, called="mxnet.CosineScheduler"):
     """Half a cosine wave from the end of the warmup to `max_update`."""
 
     _positional = ("max_update", "base_lr", "final_lr", *_WARMUP)

@@ -39,7 +39,7 @@ class _FromRate(Recipe):
         return self.learning_rate
 
 
-class _NoamDecay(_FromRate, name="paddle.noam_decay"):
+class _NoamDecay(_FromRate, called="paddle.noam_decay"):
     """The original Transformer's schedule. Its counter is 1 at the first update.
 
     >>> rate = schedule(noam_decay(d_model=64, warmup_steps=4))
@@ -70,7 +70,7 @@ class _Stepped(_FromRate):
     _positional = ("learning_rate", "decay_steps", "decay_rate", "staircase")
 
 
-class _ExponentialDecay(_Stepped, name="paddle.exponential_decay"):
+class _ExponentialDecay(_Stepped, called="paddle.exponential_decay"):
     """`learning_rate * decay_rate^(t/decay_steps)`."""
 
     decay_rate: NonNegative
@@ -79,7 +79,7 @@ class _ExponentialDecay(_Stepped, name="paddle.exponential_decay"):
         return exponential(self.learning_rate, self.decay_rate, self.decay_steps, self.staircase)
 
 
-class _NaturalExpDecay(_Stepped, name="paddle.natural_exp_decay"):
+class _NaturalExpDecay(_Stepped, called="paddle.natural_exp_decay"):
     """`learning_rate * exp(-decay_rate * t/decay_steps)`."""
 
     decay_rate: Annotated[Real, Field(ge=-700)]
@@ -90,7 +90,7 @@ class _NaturalExpDecay(_Stepped, name="paddle.natural_exp_decay"):
         return exponential(self.learning_rate, factor, every, self.staircase)
 
 
-class _InverseTimeDecay(_Stepped, name="paddle.inverse_time_decay"):
+class _InverseTimeDecay(_Stepped, called="paddle.inverse_time_decay"):
     """`learning_rate / (1 + decay_rate * t/decay_steps)`."""
 
     def _curve(self) -> Curve:
@@ -99,7 +99,7 @@ class _InverseTimeDecay(_Stepped, name="paddle.inverse_time_decay"):
         )
 
 
-class _PolynomialDecay(_FromRate, name="paddle.polynomial_decay"):
+class _PolynomialDecay(_FromRate, called="paddle.polynomial_decay"):
     """A polynomial to `end_learning_rate`. With `cycle`, it restarts part of the way up."""
 
     decay_steps: PositiveCount
@@ -132,7 +132,7 @@ class _RecedingPolynomial(Curve):
         return itertools.count(self.period + 1, self.period)
 
 
-class _PiecewiseDecay(Recipe, name="paddle.piecewise_decay"):
+class _PiecewiseDecay(Recipe, called="paddle.piecewise_decay"):
     """The value at the first boundary that lies ahead, or else the last value."""
 
     boundaries: tuple[Real, ...]
@@ -150,7 +150,7 @@ class _PiecewiseDecay(Recipe, name="paddle.piecewise_decay"):
         )
 
 
-class _CosineDecay(_FromRate, name="paddle.cosine_decay"):
+class _CosineDecay(_FromRate, called="paddle.cosine_decay"):
     """A cosine that is flat within each epoch, and climbs again after `epochs`."""
 
     step_each_epoch: PositiveCount
@@ -176,7 +176,7 @@ class _EpochWave(Curve):
         return itertools.count(self.epoch, self.epoch)
 
 
-class _LinearLrWarmup(Recipe, name="paddle.linear_lr_warmup"):
+class _LinearLrWarmup(Recipe, called="paddle.linear_lr_warmup"):
     """A line for `warmup_steps`, then `learning_rate`: a number, or a schedule, not delayed."""
 
     learning_rate: Amount

@@ -2,9 +2,17 @@
 
 from lrplan._errors import require as _require
 
-_require("keras", extra="keras")
+try:
+    _require("keras", extra="keras")
+except ModuleNotFoundError as _missing:
+    if _missing.name == "keras":
+        raise
+    raise ModuleNotFoundError(
+        f"Keras's backend is not installed ({_missing}). Set KERAS_BACKEND to jax or torch.",
+        name=_missing.name,
+    ) from _missing
 
-from lrplan.keras._logs import LogRates  # noqa: E402
-from lrplan.keras._optimizer import optimizer  # noqa: E402
+from lrplan.keras._logs import LogRates
+from lrplan.keras._optimizer import optimizer
 
 __all__ = ["LogRates", "optimizer"]
