@@ -318,6 +318,15 @@ def test_gradients_through_lr_scale_match_finite_differences(optimizer):
             assert float(slope) == close(float(up - down) / 2e-5, rel=1e-5)
 
 
+def test_weights_are_matched_to_gradients_by_name_and_the_state_may_be_numpys():
+    tx, grads = (
+        lrplan.optax.optimizer(SGD.replace(weight_decay=1)),
+        {"act": None, "w": jnp.zeros(())},
+    )
+    state = jax.device_get(tx.init(grads))
+    assert tx.update(grads, state, {"act": jax.nn.relu, "w": jnp.array(3.0)})[0]["w"] == -3
+
+
 def test_mistakes_in_calling_update():
     tx = lrplan.optax.optimizer({"lr": 1, "weight_decay": 0.1})
     with refused("params"):

@@ -88,6 +88,18 @@ def test_what_the_plan_writes_overrides_the_optimizer_until_it_is_left_out_again
     assert (group["betas"], group["weight_decay"]) == ((0.5, 0.6), 0.3)
 
 
+def test_layer_decay_counts_the_blocks_that_the_optimizer_does_not_hold():
+    model = Net()
+    model.stem.requires_grad_(False)
+    optimizer = torch.optim.Adam(model.blocks[0].parameters())
+    plan = {"lr": 1, "layer_decay": 0.5, "rules": [{"match": "stem", "lr": 2}]}
+    lrplan.torch.attach(optimizer, model, plan).load_state_dict(on_disk(optimizer.state_dict()))
+    assert (optimizer.run.lr("blocks"), optimizer.run.lr("stem")) == (0.25, 0)
+    assert "0.5^2" in optimizer.run.explain("blocks.0.fc.bias")
+    with refused("matches no parameter"):
+        optimizer.run.lr("head")
+
+
 def test_plain_sgd_is_asked_for_its_step():
     params = ones("w")
     optimizer = torch.optim.SGD(params.values(), 1)

@@ -198,6 +198,31 @@ def test_a_write_behind_the_plans_back_is_refused(key):
     assert (params["w"].item(), optimizer.run.step) == (1, 0)
 
 
+def test_such_a_write_is_reported_even_if_the_run_has_overwritten_it():
+    optimizer = lrplan.torch.optimizer(params := ones("w"), SGD)
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.run.scale(2)
+    with refused("behind"):
+        moves(params, optimizer)
+    assert moves(params, optimizer) == close({"w": 0.2})
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", {"sgd": {"momentum": 0.9}}, "lars"], ids=str)
+def test_a_model_may_change_its_memory_format_between_updates(name):
+    def trained(formats):
+        torch.manual_seed(0)
+        model, images = nn.Conv2d(3, 4, 3), torch.randn(1, 3, 5, 5)
+        optimizer = lrplan.torch.optimizer(model, {"optimizer": name, "lr": 0.01})
+        for layout in formats:
+            model.to(memory_format=layout)(images).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    plain, last = torch.contiguous_format, torch.channels_last
+    assert_same_weights(trained([last, plain, last]), trained([plain] * 3), 1e-6)
+
+
 def test_a_scheduler_or_a_hook_that_writes_the_rate_is_refused():
     optimizer = lrplan.torch.optimizer(params := ones("w"), SGD)
     torch.optim.lr_scheduler.LinearLR(optimizer)

@@ -147,6 +147,8 @@ class Model:
     decays: Mapping[str, float] = field(default_factory=dict)
     variants: Mapping[str, int] = field(default_factory=dict)
     multipliers: Mapping[str, float] = field(default_factory=dict)  # of the rate, set in the model
+    # The model's parameters that another optimizer trains, each with its place in the model.
+    others: tuple[tuple[int, Param], ...] = ()
 
     def __post_init__(self) -> None:
         if not self.params:
@@ -162,6 +164,14 @@ class Model:
     def by_name(self) -> dict[str, Param]:
         """Every name, aliases too."""
         return {name: p for p in self.params for name in (p.name, *p.aliases)}
+
+    def whole(self) -> Model:
+        """With the other optimizers' parameters, which have a say in how deep each block lies."""
+        params = list(self.params)
+        for place, param in self.others:
+            if param.name not in self.by_name:
+                params.insert(place, param)
+        return Model(tuple(params), self.ordered) if self.others else self
 
     @classmethod
     def of(cls, params: Any) -> Model:

@@ -35,11 +35,16 @@ class Group:
         return thaw is None or step < thaw
 
 
+def common_verdict(group: Group, verdicts: Mapping[str, Verdict]) -> Verdict:
+    """Different rules may give equal settings. The fewest that do describe the whole group."""
+    return min(map(verdicts.__getitem__, group.names), key=lambda verdict: len(verdict.winners))
+
+
 def label_groups(groups: list[Group], plan: Plan, verdicts: Mapping[str, Verdict]) -> None:
     """Name each group after its rules, adding only as much as tells it from the others."""
 
     def rules_of(group: Group) -> list[str]:
-        winners = sorted({index for _, index in verdicts[group.names[0]].winners})
+        winners = sorted({index for _, index in common_verdict(group, verdicts).winners})
         return [_title(plan, index) for index in winners if not plan.rules[index].name]
 
     def depth_of(group: Group) -> str:

@@ -51,7 +51,7 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Verdict]:
     depths: dict[str, int] = {}
     if decay := plan.layer_decay:
         with within("layer_decay"):
-            depths = exponents(model, decay.layers, decay.before, decay.after)
+            depths = exponents(model.whole(), decay.layers, decay.before, decay.after)
     keeps_decay = "weight_decay" not in plan.model_fields_set
     known: dict[tuple[Any, ...], Verdict] = {}
     verdicts = {}

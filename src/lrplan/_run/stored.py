@@ -48,15 +48,18 @@ def dump_brief(brief: Brief) -> dict[str, Any]:
 
 def _dump_model(model: Model) -> dict[str, Any]:
     return {
-        "params": [
-            [p.name, list(p.shape), p.kind, list(p.aliases), p.frozen] for p in model.params
-        ],
+        "params": list(map(_dump_param, model.params)),
+        "others": [[place, _dump_param(param)] for place, param in model.others],
         "ordered": model.ordered,
         "algorithm": model.algorithm,
         "decays": dict(model.decays),
         "variants": dict(model.variants),
         "multipliers": dict(model.multipliers),
     }
+
+
+def _dump_param(param: Param) -> list[Any]:
+    return [param.name, list(param.shape), param.kind, list(param.aliases), param.frozen]
 
 
 def _dump_era(era: Era, model: int) -> dict[str, Any]:
@@ -85,6 +88,7 @@ def _dump_group(group: Group) -> dict[str, Any]:
 _Step = Annotated[StrictInt, Field(ge=0)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Param = tuple[str, list[int], str, list[str], bool]
 _RuleIndex = Annotated[StrictInt, Field(ge=-1)]
 
 
@@ -103,7 +107,8 @@ class _Brief(_Stored):
 
 
 class _Model(_Stored):
-    params: list[tuple[str, list[int], str, list[str], bool]]
+    params: list[_Param]
+    others: list[tuple[_Step, _Param]]
     ordered: bool
     algorithm: str | None
     decays: dict[str, _Amount]
@@ -112,9 +117,9 @@ class _Model(_Stored):
 
     def restored(self) -> Model:
         params = tuple(Param(*row) for row in self.params)
-        return Model(
-            params, self.ordered, self.algorithm, self.decays, self.variants, self.multipliers
-        )
+        others = tuple((place, Param(*row)) for place, row in self.others)
+        inherited = (self.algorithm, self.decays, self.variants, self.multipliers)
+        return Model(params, self.ordered, *inherited, others)
 
 
 class _Group(_Stored):

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from lrplan._parameters.param import size_of
 from lrplan._run.era import Era
+from lrplan._run.groups import common_verdict
 from lrplan._run.names import compact, printable, shared_prefix
 
 _MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
@@ -63,7 +64,7 @@ class Table:
     def _blocks(self) -> list[list[int]]:
         blocks = defaultdict(list)
         for index, group in enumerate(self.era.groups):
-            verdict = self.era.verdicts[group.names[0]]
+            verdict = common_verdict(group, self.era.verdicts)
             key = (verdict.winners, verdict.settings.by_user, group.factor)
             blocks[index if verdict.exponent is None else key].append(index)
         return [
@@ -108,12 +109,14 @@ class Table:
         if settings.by_user:
             return ["frozen before the plan was bound"]
         deciders = defaultdict(set)
-        for verdict in {id(v): v for v in map(self.era.verdicts.__getitem__, names)}.values():
-            for row, rule in verdict.winners:
-                deciders[row].add(rule + 1)
-        reasons = [
-            f"{row} by rule {', '.join(map(str, sorted(at)))}" for row, at in deciders.items()
-        ]
+        verdicts = {id(v): v for v in map(self.era.verdicts.__getitem__, names)}.values()
+        for row, rule in (winner for verdict in verdicts for winner in verdict.winners):
+            deciders[row].add(rule + 1)
+        reasons = []
+        for row, rules in deciders.items():
+            what = "trained" if row == "frozen" and settings.thaw == 0 else row
+            partly = "" if all(row in dict(verdict.winners) for verdict in verdicts) else " partly"
+            reasons.append(f"{what}{partly} by rule {', '.join(map(str, sorted(rules)))}")
         reasons = reasons or ["by the plan"]
         if self.era.verdicts[group.names[0]].exponent:
             reasons.append("layer decay")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lrplan._errors import PlanError, within
+from lrplan._errors import PlanError, some, within
 from lrplan._parameters.patterns import parse_pattern
 from lrplan._plan.plan import PlanSource
 from lrplan._run import updates as rules
@@ -110,7 +110,8 @@ class _Bound:
     ) -> tuple[Any, PlanState]:
         self._check(state, params)
         grads, structure = jax.tree.flatten(updates)
-        weights = [None] * len(grads) if params is None else jax.tree.leaves(params)
+        state = jax.tree.map(jnp.asarray, state)  # a restored one may hold NumPy's arrays
+        weights = self._weights(params)
         scales = self._scales(lr_scale)
         marks = Marks(*state.marks)
         eras = _courses.eras_of(self.mark, self.era)
@@ -222,6 +223,15 @@ class _Bound:
             raise PlanError(
                 "weight decay and trust need the weights", "Call update(grads, state, params)."
             )
+
+    def _weights(self, params: Any) -> list[Any]:
+        """By name, as Equinox models hold leaves that have no gradient, such as functions."""
+        if params is None:
+            return [None] * len(self.leaves)
+        by_name = {name: array for name, array, _ in named_leaves(params)}
+        if missing := [leaf.name for leaf in self.leaves if leaf.name not in by_name]:
+            raise PlanError(f"the parameters lack {some(missing)}", "Pass the gradients' own tree.")
+        return [by_name[leaf.name] for leaf in self.leaves]
 
     def _scales(self, lr_scale: Any) -> list[Any]:
         if lr_scale is None or jax.tree_util.all_leaves([lr_scale]):

@@ -46,10 +46,12 @@ def init(model: Any) -> str:
     names = sorted(depths, key=depths.__getitem__, reverse=True) or [
         p.name for p in described.params
     ]
-    if top := _pattern(names[-1], described, depths):
+    layers = [name for name in names if described.by_name[name].kind != "norm"] or names
+    top = None if depths.get(layers[-1]) else _pattern(layers[-1], described, depths)
+    if top:
         lines.append(f"  - {{match: {top}, lr_mult: 1}}  # raise it if this layer is new")
-    if (bottom := _pattern(names[0], described, depths)) and bottom != top:
-        lines.append(f"  # - {{match: {bottom}, frozen_until: 10%}}")
+    if (bottom := _pattern(layers[0], described, depths)) and bottom != top:
+        lines.append(f"  - {{match: {bottom}, lr_mult: 1}}  # or hold it with frozen_until: 10%")
     return "\n".join(lines) + "\n"
 
 

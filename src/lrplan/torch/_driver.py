@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrplan._errors import quote, warn
+from lrplan._errors import PlanError, quote, warn
 from lrplan._plan.files import PlanFile
 from lrplan._run.binding import Binding
 from lrplan._run.era import Era
@@ -53,6 +53,7 @@ class Driver(Binding):
         self.primed = False  # by a distributed checkpoint's dummy step, since the last real one
         self._inspected = self._told_of_unfreezing = self._reached_frozen = False
         self._arranged: Era | None = None
+        self._overruled: PlanError | None = None
         self._frozen: list[int] = []
         self._refreeze_at = 0.0
         self._written_for = 0
@@ -96,9 +97,16 @@ class Driver(Binding):
 
     def rewrite(self) -> None:
         self._arranged = None
-        self.push()
+        self._write()
 
     def push(self) -> None:
+        try:
+            self.groups.check_untouched()
+        except PlanError as overruled:
+            self._overruled = overruled  # the run has changed already, so the next step tells
+        self._write()
+
+    def _write(self) -> None:
         era, step = self.run._timeline.era, self.run._timeline.step
         anew = era is not self._arranged or step < self._written_for
         if anew:
@@ -154,6 +162,9 @@ class Driver(Binding):
             return False
         if self.primed:
             self.forget_dummy_state()
+        overruled, self._overruled = self._overruled, None
+        if overruled:
+            raise overruled
         self.groups.check_untouched()
         if self.needs_closure:
             return True
@@ -219,7 +230,7 @@ class Driver(Binding):
             ):
                 self.groups.check_untouched()
         finally:
-            self.push()
+            self._write()
         if self.edits and (text := self.edits.after_update()) is not None:
             self._follow(self.edits.watcher, text)
         self.run._notice_overrun()

@@ -153,4 +153,4 @@ def _undone(model: torch.nn.Module, driver: Driver) -> Iterator[None]:
             group.clear()
             group.update(entries)
         optimizer.state, driver.layerwise.ratios = state, ratios
-        driver.push()
+        driver.rewrite()

@@ -15,7 +15,7 @@ from torch import Tensor
 from lrplan._run.trust import TrustRatio
 from lrplan._schedules.maths import SCALAR
 from lrplan.torch._algorithms import Group
-from lrplan.torch._layout import conform
+from lrplan.torch._layout import conform, is_contiguous
 from lrplan.torch._trust import count_adam_step, start_momentum
 
 _ONE = torch.tensor(1.0, device="cpu")
@@ -26,7 +26,7 @@ _SMALLEST_DAMPENED_RATE = 1e-9  # below it, 1 - (1 - rate) is no longer the rate
 def suits(weight: Tensor, state: dict[str, Any]) -> bool:
     if weight.dtype not in _FULL_PRECISION or type(weight.grad) is not Tensor:
         return False
-    return (weight.is_contiguous() and weight.grad.is_contiguous()) or conform(weight, state)
+    return is_contiguous(weight, weight.grad, state) or conform(weight, state)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -89,9 +89,9 @@ def adam_call(group: Group, states: Any) -> AdamCall | None:
     grads, own = [weight.grad for weight in weights], list(map(states.get, weights))
     if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float or not all(own):
         return None
-    for weight, grad in zip(weights, grads, strict=True):
+    for weight, grad, state in zip(weights, grads, own, strict=True):
         plain = type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32
-        if not (plain and grad.is_contiguous() and weight.is_contiguous()):
+        if not (plain and is_contiguous(weight, grad, state)):
             return None
     return group, weights, grads, own
 

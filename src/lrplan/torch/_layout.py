@@ -21,6 +21,14 @@ def like(weight: Tensor, other: Tensor) -> Tensor:
     return torch.empty_like(weight, dtype=other.dtype, device=other.device).copy_(other)
 
 
+def is_contiguous(weight: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:
+    if not (grad.is_contiguous() and weight.is_contiguous()):
+        return False
+    # The moments keep the layout that the weight had when they were made.
+    moment = state.get("exp_avg", state.get("momentum_buffer"))
+    return moment is None or bool(moment.is_contiguous())
+
+
 def conform(weight: Tensor, state: dict[str, Any]) -> bool:
     """Give the gradient and the moments the weight's layout. False if that has gaps."""
     assert weight.grad is not None
@@ -67,10 +75,10 @@ def _unfit_for_fusing(optimizer: torch.optim.Optimizer) -> list[Group]:
         if not group.get("fused"):
             continue
         for weight in group["params"]:
-            grad = weight.grad
-            if grad is None or (grad.is_contiguous() and weight.is_contiguous()):
+            if (grad := weight.grad) is None:
                 continue
-            if not conform(weight, optimizer.state.get(weight, {})):
+            state = optimizer.state.get(weight, {})
+            if not is_contiguous(weight, grad, state) and not conform(weight, state):
                 unfit.append(group)
                 break
         else:
