@@ -1,6 +1,7 @@
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
 from helpers import close, one_warning, refused
 from torch_helpers import Net, batch
 
@@ -8,6 +9,13 @@ import lrplan.torch
 from lrplan import Plan
 
 LINEAR = Plan(optimizer="sgd", lr=1, schedule={"linear": 4})
+
+
+@pytest.fixture(autouse=True)
+def _forget_other_accelerators():
+    """Accelerate shares its state across a process, and other tests leave some behind."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 def prepared(plan):

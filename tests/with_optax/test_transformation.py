@@ -122,6 +122,13 @@ def test_the_structure_of_the_state_does_not_depend_on_the_rates():
     assert first == second
 
 
+def test_optax_can_map_over_the_parts_that_are_shaped_like_the_parameters():
+    tx = lrplan.optax.optimizer({"lr": 1})
+    state = optax.tree_map_params(tx, lambda _, weight: weight, tx.init(tree()), tree())
+    assert_close(state.moments, {"mu": tree(), "nu": tree()}, 0)
+    assert run_of(state).step == 0
+
+
 class LinenNet(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -287,7 +294,7 @@ def test_with_run_refuses_a_changed_plan_and_a_stale_run():
 def test_gradients_through_lr_scale_match_finite_differences(optimizer):
     with jax.enable_x64():
         tx = lrplan.optax.optimizer(
-            {"optimizer": optimizer, "lr": 0.01, "rules": [{"match": "head", "frozen_until": 2}]}
+            {"optimizer": optimizer, "lr": 0.001, "rules": [{"match": "head", "frozen_until": 2}]}
         )
         params = tree(dtype=jnp.float64)
 

@@ -65,6 +65,10 @@ def optimizer(
         return known[key]
 
     def init(params: Any) -> PlanState:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            # optax.tree_map_params asks which parts of the state are shaped like the parameters.
+            moments = dict.fromkeys(rules.moment_names(brief.plan.optimizer), params)
+            return PlanState(0, 0, 0, 0, 0, 0, 0, moments)
         return bound(params).init(params)
 
     def update(
