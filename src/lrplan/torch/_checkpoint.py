@@ -76,7 +76,7 @@ def _running_keys(driver: Driver) -> list[str]:
         return []
     first = driver.optimizer.param_groups[0]
     keys = first.keys() - _SET_BY_THE_RUN - _OPTIONS
-    return sorted(key for key in keys if first[key] is not driver.first_values.get(key))
+    return sorted(key for key in keys if repr(first[key]) != driver.first_values.get(key))
 
 
 def load(driver: Driver, saved: Any) -> None:

@@ -49,7 +49,9 @@ class Driver(Binding):
         # Set by a trainer that can tell the names of a stock checkpoint's parameters.
         self.with_names: Callable[[Any], Any] | None = None
         self.loads = 0
-        self.first_values = dict(self.optimizer.param_groups[0], params=None)
+        self.first_values = {
+            k: repr(v) for k, v in self.optimizer.param_groups[0].items() if k != "params"
+        }
         self.primed = False  # by a distributed checkpoint's dummy step, since the last real one
         self._inspected = self._told_of_unfreezing = self._reached_frozen = False
         self._arranged: Era | None = None
