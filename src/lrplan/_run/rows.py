@@ -30,7 +30,7 @@ def rows_at(era: Era, names: Sequence[str], step: Number) -> Rows:
         if len(values) == 1:
             return values[0]
         slots = {id(curve): slot for slot, curve in enumerate(distinct)}
-        return array(values)[array([slots[id(curve)] for curve in curves])]
+        return array(values).reshape(-1)[array([slots[id(curve)] for curve in curves])]
 
     rates = xp.float([track.settings.peak * track.fit for track in tracks])
     rates *= column(list(map(era.rate_curve, tracks)))
