@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from pathlib import Path
 from typing import Any
 
 from lrplan._errors import PlanError, require
@@ -14,6 +16,7 @@ from lrplan._plan.plan import PlanSource, load  # noqa: E402
 from lrplan._run.brief import TotalLike  # noqa: E402
 from lrplan.torch._governed import Governed  # noqa: E402
 from lrplan.torch._names import NamedModel  # noqa: E402
+from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
 
 __all__ = ["optimizer"]
 
@@ -43,18 +46,35 @@ def optimizer(
             "obey a plan",
             "Shard with ModelParallelStrategy (FSDP2) instead.",
         )
+    if any(base.__name__ == "ModelParallelStrategy" for base in type(trainer.strategy).__mro__):
+        trainer.strategy.load_checkpoint = functools.partial(_load_checkpoint, trainer.strategy)
     supplied = _supplied_by(trainer, module.automatic_optimization or model is None)
+    if samples_per_update is None:
+        samples_per_update = supplied.get("batch")
     return lrplan.torch.optimizer(
         module if model is None else model,
         plan,
         supplied.get("total") if total is None and plan.total is None else total,
         updates_per_epoch=supplied.get("epoch") if updates_per_epoch is None else updates_per_epoch,
-        samples_per_update=supplied.get("batch")
-        if samples_per_update is None
-        else samples_per_update,
+        samples_per_update=samples_per_update,
         tokens_per_update=tokens_per_update,
         watch=watch,
     )
+
+
+def _load_checkpoint(strategy: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The strategy's own method, except that we read our optimizers out of a sharded checkpoint."""
+    folder, optimizers = Path(strategy.broadcast(path)), strategy.optimizers
+    are_ours = all(isinstance(each, Governed) for each in optimizers)
+    ours = optimizers if are_ours and is_distributed_checkpoint(folder) else []
+    strategy.optimizers = [] if ours else optimizers
+    try:
+        checkpoint = type(strategy).load_checkpoint(strategy, path, *arguments, **keywords)
+    finally:
+        strategy.optimizers = optimizers
+    for index, planned in enumerate(ours):
+        load_sharded(planned, strategy.model, folder, f"optimizer_{index}")
+    return checkpoint
 
 
 def _supplied_by(trainer: Any, is_only_optimizer: bool) -> dict[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lrplan._errors import PlanError, require, warn
@@ -19,6 +20,7 @@ from lrplan._run.brief import TotalLike  # noqa: E402
 from lrplan._run.run import Run  # noqa: E402
 from lrplan.torch._build import check_watchable  # noqa: E402
 from lrplan.torch._governed import driver_of  # noqa: E402
+from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
 
 __all__ = ["attach"]
 
@@ -183,8 +185,12 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
     def _load(self, checkpoint: str | None) -> None:
         driver = driver_of(self.trainer.optimizer)
         loads, driver.with_names = driver.loads, self._with_names
+        sharded = Path(checkpoint or "", "optimizer_0")
         try:
-            self._stock["_load_optimizer_and_scheduler"](checkpoint)
+            if checkpoint and is_distributed_checkpoint(sharded):
+                load_sharded(driver.optimizer, self.trainer.model, sharded, "optimizer")
+            else:
+                self._stock["_load_optimizer_and_scheduler"](checkpoint)
         finally:
             driver.with_names = None
         self._loaded = driver.loads > loads
@@ -229,6 +235,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         return self._stock["log"](logs, *more, **keywords)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        driver_of(self.trainer.optimizer).rewrite()  # FSDP2 has replaced the frozen tensors
         run, expected = self._run, state.global_step
         # Trainer counts the updates that float16's GradScaler skips; the run does not.
         if run.step == expected or (self._loaded and args.fp16 and run.step < expected):

@@ -1,13 +1,8 @@
-"""What two real gloo ranks do. `python jobs.py FOLDER RANK JOB...` runs the jobs in turn."""
+"""What two real gloo ranks do in a loop of their own."""
 
-import datetime
 import os
 import signal
-import sys
 import time
-import traceback
-import warnings
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -164,48 +159,6 @@ def an_edit_and_a_metric_reach_all_ranks_at_one_update(folder):
     assert_ranks_agree((optimizer.run.history, [param.tolist() for param in model.parameters()]))
 
 
-def accelerate_counts_each_update_once(folder):
-    import accelerate
-
-    accelerator, model = accelerate.Accelerator(cpu=True), Net()
-    optimizer = lrplan.torch.optimizer(model, {"lr": 1e-3, "schedule": "linear"}, 100)
-    model, optimizer = accelerator.prepare(model, optimizer)
-    assert isinstance(model, DDP)
-    train_half(model, optimizer, range(25))
-    assert optimizer.param_groups[0]["lr"] == close(7.5e-4)
-
-
-def trainer_resumes_exactly(folder):
-    import transformers
-
-    import lrplan.transformers
-
-    class Model(Net):
-        def forward(self, x):
-            return {"loss": super().forward(x).square().mean()}
-
-    def trained(checkpoint):
-        options = {
-            "per_device_train_batch_size": 2,
-            "max_steps": 10,
-            "save_steps": 3,
-            "disable_tqdm": True,
-        }
-        args = transformers.TrainingArguments(
-            folder / "trainer", use_cpu=True, ddp_backend="gloo", **options
-        )
-        trainer = transformers.Trainer(Model(), args, train_dataset=[{"x": x} for x in batch(0)])
-        lrplan.transformers.attach(
-            trainer, PLAN.replace(schedule=[{"warmup": "8 samples"}, "linear"])
-        )
-        trainer.train(checkpoint)
-        assert lrplan.torch.run_of(trainer.optimizer).lr("head", 0) == 0.005
-        return trainer.model
-
-    assert_same_weights(whole := trained(None), trained(str(folder / "trainer/checkpoint-3")))
-    assert_ranks_agree([param.tolist() for param in whole.parameters()])
-
-
 def checkpointed_job(folder, dies_at=None):
     model = sharded(Net())
     optimizer = lrplan.torch.optimizer(model, PLAN)
@@ -235,30 +188,7 @@ def a_killed_job_ends_as_one_that_never_stopped(folder):
 BOUND_EARLY = []
 
 
-def main(folder, rank, *jobs):
-    warnings.simplefilter("ignore")
+def bind_before_the_process_group_exists():
     for rule in ({"frozen_until": 1}, {"frozen": True}):
-        model = Net()
-        BOUND_EARLY.append(
-            (model, lrplan.torch.optimizer(model, {"lr": 1, "rules": [{"match": "stem", **rule}]}))
-        )
-    os.environ.update(
-        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
-    )
-    store = dist.FileStore(f"{folder}/store-{jobs[0]}", 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=int(rank), world_size=2, timeout=datetime.timedelta(seconds=90)
-    )
-    for job in jobs:
-        try:
-            globals()[job](Path(folder))
-            outcome = "passed"
-        except BaseException:
-            outcome = traceback.format_exc()
-        Path(folder, f"{job}-{rank}").write_text(outcome)
-    dist.barrier()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        model, plan = Net(), {"lr": 1, "rules": [{"match": "stem", **rule}]}
+        BOUND_EARLY.append((model, lrplan.torch.optimizer(model, plan)))

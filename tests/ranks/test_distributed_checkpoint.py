@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import close, refused
+from helpers import close, one_warning, refused
 from ranks.jobs import PLAN, load, save
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -100,3 +100,23 @@ def test_a_stock_folder_is_inspected(tmp_path):
     dcp.save({"optimizer": get_optimizer_state_dict(model, stock)}, checkpoint_id=tmp_path)
     [found] = lrplan.tools.inspect(tmp_path)
     assert (found.step, list(found.rates.values())) == (2, [0.5])
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_stock_checkpoint_is_taken_over_by_a_partial_load(tmp_path, steps):
+    model, new = Net(), bound(Plan(lr=0.01, weight_decay=0.01, layer_decay=1))
+    train(model, stock := torch.optim.AdamW(model.parameters(), 0.01), range(steps))
+    save(model, stock, tmp_path)
+    with one_warning(f"takes over a run at update {steps}"):
+        load(*new, tmp_path)
+    for pair in ((model, stock), new):
+        train(*pair, range(steps, 6))
+    assert_same_weights(model, new[0], 1e-6)
+
+
+@pytest.mark.parametrize(("momentum", "rate"), [(0.9, 0.01), (0, 0.02)])
+def test_and_refused_if_it_has_no_count(tmp_path, momentum, rate):
+    train(model := Net(), stock := torch.optim.SGD(model.parameters(), rate, momentum), range(2))
+    save(model, stock, tmp_path)
+    with refused("step="):
+        load(*bound(Plan(optimizer={"sgd": {"momentum": momentum}}, lr=0.01)), tmp_path)

@@ -16,23 +16,30 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]
 JOBS = [
-    "a_killed_job_ends_as_one_that_never_stopped",
-    "ddp_thaws_whether_bound_before_or_after_wrapping",
-    "the_first_thawed_update_is_averaged",
-    "a_thaw_that_ddp_would_not_average_is_refused",
-    "fsdp2_equals_one_process_with_one_collective_for_the_norms",
-    "replicated_shards_are_not_counted_twice",
-    "stale_and_flattened_parameters_are_refused",
-    "an_edit_and_a_metric_reach_all_ranks_at_one_update",
-    "accelerate_counts_each_update_once",
-    "trainer_resumes_exactly",
+    "jobs.a_killed_job_ends_as_one_that_never_stopped",
+    "jobs.ddp_thaws_whether_bound_before_or_after_wrapping",
+    "jobs.the_first_thawed_update_is_averaged",
+    "jobs.a_thaw_that_ddp_would_not_average_is_refused",
+    "jobs.fsdp2_equals_one_process_with_one_collective_for_the_norms",
+    "jobs.replicated_shards_are_not_counted_twice",
+    "jobs.stale_and_flattened_parameters_are_refused",
+    "jobs.an_edit_and_a_metric_reach_all_ranks_at_one_update",
+    "trainer_jobs.accelerate_counts_each_update_once",
+    "trainer_jobs.accelerate_with_fsdp2_resumes_before_a_thaw",
+    "trainer_jobs.trainer_resumes_exactly",
+    "trainer_jobs.trainer_with_fsdp2_resumes_under_any_plan",
+    "trainer_jobs.trainer_with_fsdp2_takes_over_a_stock_checkpoint",
+    "trainer_jobs.trainer_with_fsdp1_is_refused",
+    "trainer_jobs.lightning_with_fsdp2_resumes_under_any_plan",
 ]
 
 
 def on_two_ranks(folder, names):
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     ranks = [
-        subprocess.Popen([sys.executable, jobs.__file__, folder, rank, *names], env=environment)
+        subprocess.Popen(
+            [sys.executable, "-m", "ranks.rank", folder, rank, *names], env=environment
+        )
         for rank in "01"
     ]
     try:
@@ -46,7 +53,7 @@ def on_two_ranks(folder, names):
 def folder(tmp_path_factory):
     """Starting a process costs seconds, so one pair runs all the jobs."""
     folder = tmp_path_factory.mktemp("ranks")
-    assert -signal.SIGKILL in on_two_ranks(folder, ["killed"])
+    assert -signal.SIGKILL in on_two_ranks(folder, ["jobs.killed"])
     on_two_ranks(folder, JOBS)
     return folder
 

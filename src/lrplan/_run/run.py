@@ -319,7 +319,8 @@ class Run:
 
     def __repr__(self) -> str:
         of = "" if self.total is None else f" of {self.total:,}"
-        return f"<Run at update {self.step:,}{of}, with {len(self.rates())} groups>"
+        groups = len(self.rates())
+        return f"<Run at update {self.step:,}{of}, with {groups} group{'s' * (groups != 1)}>"
 
 
 def announce(news: str) -> None:

@@ -36,6 +36,17 @@ STATE_KEYS = {
     "amsgrad": _MOMENTS | {"max_exp_avg_sq"},
     "rmsprop": {"step", "square_avg"},
 }
+SHAPED_LIKE_THE_WEIGHT = {
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "grad_avg",
+    "exp_inf",
+    "acc_delta",
+    "sum",
+}
 
 
 def build(name: str, tensors: list[Tensor]) -> Optimizer:

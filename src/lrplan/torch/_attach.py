@@ -16,7 +16,8 @@ from lrplan._run.run import Run
 from lrplan._schedules.maths import whole_step
 from lrplan.torch._algorithms import Group, plan_name
 from lrplan.torch._build import check_watchable
-from lrplan.torch._driver import COUNT_KEY, Driver
+from lrplan.torch._driver import Driver
+from lrplan.torch._dummy import COUNT_KEY
 from lrplan.torch._governed import Governed, govern
 from lrplan.torch._groups import RUN_KEY, Groups
 from lrplan.torch._names import Modules, NamedModel, entries_of, parts_of

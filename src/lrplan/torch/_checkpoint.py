@@ -20,12 +20,13 @@ from lrplan._run import stored
 from lrplan._run.run import announce
 from lrplan._run.takeover import algorithm_of, first_era
 from lrplan._run.timeline import Timeline
-from lrplan.torch import _stock
-from lrplan.torch._algorithms import STATE_KEYS
-from lrplan.torch._driver import COUNT_KEY, DUMMY, Driver, is_real
+from lrplan.torch import _dummy, _stock
+from lrplan.torch._algorithms import SHAPED_LIKE_THE_WEIGHT, STATE_KEYS
+from lrplan.torch._driver import Driver
+from lrplan.torch._dummy import COUNT_KEY, DUMMY, is_real
 from lrplan.torch._groups import RUN_KEY
 from lrplan.torch._layout import conform_state
-from lrplan.torch._ranks import may_be_distributed
+from lrplan.torch._ranks import is_sharded, may_be_distributed
 
 NAMES_KEY = "lrplan_names"
 _SET_BY_THE_RUN = {"params", "lr", "weight_decay", "name", RUN_KEY}
@@ -45,18 +46,29 @@ def save(driver: Driver) -> dict[str, Any]:
         if not isinstance(key, int) or state
     }
     if driver.primed or may_be_distributed():
-        # A strict distributed load wants an entry for all that requires a gradient.
-        # Where there are no moments, as under plain SGD, these entries also carry the count.
-        count = DUMMY if any(map(is_real, driver.optimizer.state.values())) else step
-        for index, (_, tensor) in enumerate(driver.groups.named_tensors()):
-            if tensor.requires_grad:
-                saved["state"].setdefault(index, {COUNT_KEY: count})
+        _fill_gaps(driver, saved["state"])
     record = _record(driver)
     for group in saved["param_groups"]:
         group[RUN_KEY] = record
         if isinstance(group["lr"], Tensor):
             group["lr"] = group["lr"].clone()
     return {**saved, NAMES_KEY: names}
+
+
+def _fill_gaps(driver: Driver, states: dict[Any, Any]) -> None:
+    """A strict distributed load, as trainers make, wants an entry for all that may train."""
+    era, step = driver.run._era_at(None)
+    example = next(filter(is_real, driver.optimizer.state.values()), None)
+    for index, (name, tensor) in enumerate(driver.groups.named_tensors()):
+        if index in states or not (tensor.requires_grad or may_be_distributed()):
+            continue
+        will_train = era.group_of(name).track.settings.thaw is not None
+        if example is None:
+            states[index] = {COUNT_KEY: step}  # with no moments, these entries carry the count
+        elif will_train and is_sharded(tensor) and algorithm_of(era) in STATE_KEYS:
+            states[index] = _dummy.made_for(tensor, example)
+        else:
+            states[index] = {COUNT_KEY: DUMMY}
 
 
 def _record(driver: Driver) -> str:
@@ -87,6 +99,10 @@ def load(driver: Driver, saved: Any) -> None:
     names = _names_of(driver, saved, groups)
     states = _states_by_name(saved, names)
     record = _find_record(driver, saved, groups)
+    if record and NAMES_KEY not in saved and _is_stock_in_disguise(driver, groups, states):
+        # Which of the groups' rates are the checkpoint's cannot be told.
+        record, groups = None, [{**group, "lr": None} for group in groups]
+        states = {n: {**s, COUNT_KEY: 0} for n, s in states.items() if _dummy.was_filled(s)}
     counts = [state.get(COUNT_KEY, DUMMY) for state in states.values()]
     if not all(type(count) is int for count in counts):
         raise stored.damaged("a parameter's count of updates is no number")
@@ -201,6 +217,18 @@ def _find_record(driver: Driver, saved: Any, groups: list[Mapping[str, Any]]) ->
     return record
 
 
+def _is_stock_in_disguise(
+    driver: Driver, groups: list[Mapping[str, Any]], states: dict[str, Mapping[str, Any]]
+) -> bool:
+    """A partial load of a stock checkpoint leaves this run's own record beside what it brought."""
+    own = _record(driver)
+    if any(group.get(RUN_KEY, own) != own for group in groups):
+        return False
+    rates = {float(group["lr"]) for group in driver.optimizer.param_groups}
+    other_rates = any(float(group["lr"]) not in rates for group in groups if "lr" in group)
+    return other_rates or any(map(_dummy.was_filled, states.values()))
+
+
 def _lost(past: Timeline, line: Timeline, record: Any, moments: Any) -> str:
     """Refuse a load that lacks moments which the run had and needs. Report those it can spare."""
     stateless, now = set(record["stateless"]), line.era.model.by_name
@@ -237,7 +265,7 @@ def _check_fit(driver: Driver, line: Timeline, moments: dict[str, dict[str, Any]
                 f"{algorithm}",
                 "Resume with the optimizer that wrote it.",
             )
-        for key in () if driver.is_foreign else state.keys() & _stock.SHAPED_LIKE_THE_WEIGHT:
+        for key in () if driver.is_foreign else state.keys() & SHAPED_LIKE_THE_WEIGHT:
             found = getattr(state[key], "shape", None)
             if found != shape and not (key == "momentum_buffer" and state[key] is None):
                 raise PlanError(

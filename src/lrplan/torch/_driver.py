@@ -17,7 +17,7 @@ from lrplan._run.binding import Binding
 from lrplan._run.era import Era
 from lrplan._run.run import Run, announce
 from lrplan._run.watch import Watcher, report_ignored
-from lrplan.torch import _freezing
+from lrplan.torch import _dummy, _freezing
 from lrplan.torch._algorithms import Lamb
 from lrplan.torch._groups import Groups
 from lrplan.torch._layout import step_fitted
@@ -25,14 +25,6 @@ from lrplan.torch._names import Entry, Modules
 from lrplan.torch._ranks import AgreedEdits, local, mean_over_ranks
 from lrplan.torch._refusals import check_plan_suits, check_tensors_are_in_use
 from lrplan.torch._updates import LayerwiseUpdate, adam_directly
-
-COUNT_KEY = "lrplan_step"  # in each parameter's saved state, the count of updates
-DUMMY = -1  # in its place, for state that no real update made
-
-
-def is_real(state: Mapping[str, Any] | None) -> bool:
-    """Whether a parameter's state holds anything that an update made."""
-    return bool(state and state.get(COUNT_KEY) != DUMMY and state.keys() - {COUNT_KEY})
 
 
 class Driver(Binding):
@@ -283,11 +275,11 @@ class Driver(Binding):
         self.update()
         self.layerwise.ratios = ratios
         for state in self.optimizer.state.values():
-            state[COUNT_KEY] = DUMMY
+            _dummy.mark(state)
 
     def forget_dummy_state(self) -> None:
         state = self.optimizer.state
-        for weight in [weight for weight in state if not is_real(state[weight])]:
+        for weight in [weight for weight in state if not _dummy.is_real(state[weight])]:
             del state[weight]
         self.primed = False
         self._refreeze_at = 0

@@ -12,17 +12,6 @@ from lrplan._run.timeline import Timeline
 from lrplan.torch._algorithms import plan_name
 from lrplan.torch._driver import Driver
 
-SHAPED_LIKE_THE_WEIGHT = {
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "square_avg",
-    "grad_avg",
-    "exp_inf",
-    "acc_delta",
-    "sum",
-}
 # Keys of groups that differ between versions of torch, or say nothing of the algorithm.
 _INCIDENTAL = {
     "foreach",
@@ -80,5 +69,9 @@ def take_over(
         reason = "this checkpoint does not say how many updates were applied"
         raise PlanError(reason, _BY_ATTACH.format(", step=..."))
     line = Timeline([first_era(run._in_hand, run._model)], run._timeline.given, step or 0)
-    had = {names[key]: float(group["lr"]) for group in groups for key in group["params"]}
+    had = {
+        names[key]: None if group["lr"] is None else float(group["lr"])
+        for group in groups
+        for key in group["params"]
+    }
     return line, adopted(line.era, line.step, had)
