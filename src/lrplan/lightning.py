@@ -16,6 +16,7 @@ from lrplan._plan.plan import PlanSource, load  # noqa: E402
 from lrplan._run.brief import TotalLike  # noqa: E402
 from lrplan.torch._governed import Governed  # noqa: E402
 from lrplan.torch._names import NamedModel  # noqa: E402
+from lrplan.torch._refusals import deepspeed_refused  # noqa: E402
 from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
 
 __all__ = ["optimizer"]
@@ -41,11 +42,7 @@ def optimizer(
     if trainer is None:
         raise PlanError("the module has no trainer yet", "Call this in `configure_optimizers`.")
     if "deepspeed" in type(trainer.strategy).__name__.lower():
-        raise PlanError(
-            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot "
-            "obey a plan",
-            "Shard with ModelParallelStrategy (FSDP2) instead.",
-        )
+        raise deepspeed_refused()
     if any(base.__name__ == "ModelParallelStrategy" for base in type(trainer.strategy).__mro__):
         trainer.strategy.load_checkpoint = functools.partial(_load_checkpoint, trainer.strategy)
     supplied = _supplied_by(trainer, module.automatic_optimization or model is None)

@@ -20,6 +20,7 @@ from lrplan._run.brief import TotalLike  # noqa: E402
 from lrplan._run.run import Run  # noqa: E402
 from lrplan.torch._build import check_watchable  # noqa: E402
 from lrplan.torch._governed import driver_of  # noqa: E402
+from lrplan.torch._refusals import deepspeed_refused  # noqa: E402
 from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
 
 __all__ = ["attach"]
@@ -76,11 +77,7 @@ def attach(
 
 def _check_supported(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
-        raise PlanError(
-            "DeepSpeed replaces the optimizer and flattens its parameters, so it cannot "
-            "obey a plan",
-            "Shard with FSDP2 instead.",
-        )
+        raise deepspeed_refused()
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2:
         raise PlanError("FSDP1 flattens parameters, which hides them from a plan", "Use FSDP2.")

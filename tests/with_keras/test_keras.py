@@ -113,6 +113,10 @@ def test_accumulation_counts_updates_and_resumes_between_them(tmp_path):
     model.save(tmp_path / "model.keras")
     fit(loaded := keras.saving.load_model(tmp_path / "model.keras"), 1)
     assert moved(loaded) == 2.625
+    with one_warning("1 accumulated micro-batches are dropped"):
+        (unaccumulated := compiled(SGD)[0]).load_weights(tmp_path / "model.keras")
+    fit(unaccumulated, 1)
+    assert moved(unaccumulated) == 2.625
 
 
 def test_an_update_that_loss_scaling_skips_does_not_count(tmp_path):
@@ -179,3 +183,16 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         compiled(SGD)[1].run.change(SGD.replace(optimizer={"sgd": {"momentum": 0.9}}))
     with refused("Build it"):
         lrplan.keras.optimizer(keras.Sequential([layers.Dense(1)]), SGD)
+
+
+def test_a_frozen_layer_escapes_its_constraint_and_has_no_share_in_a_clipped_norm():
+    plan = SGD.replace(rules=[{"exclude": "head.bias", "frozen_until": 1}])
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1, name="head")])
+    kernel = model.get_layer("head").kernel
+    kernel.assign([[3.0], [4.0]])
+    kernel.constraint = keras.constraints.UnitNorm()
+    model.compile(lrplan.keras.optimizer(model, plan, global_clipnorm=0.5), mean_output)
+    fit(model, 1)
+    assert (moved(model), kernel.numpy().tolist()) == (close(0.5, rel=1e-6), [[3], [4]])
+    fit(model, 1)
+    assert np.linalg.norm(kernel.numpy()) == close(1, rel=1e-6)

@@ -95,3 +95,53 @@ def test_minimize_and_a_scaler_apply_one_update_each():
 def test_what_cannot_be_honoured_is_refused_by_name(act, part):
     with refused(part):
         act(lrplan.paddle.optimizer(net(), SGD))
+
+
+@pytest.mark.parametrize("method", ["step", "minimize"])
+def test_an_update_that_the_scaler_skips_does_not_count(monkeypatch, method):
+    with monkeypatch.context() as patch:
+        # This skips the check that keeps the scaler to accelerators; it runs on a CPU too.
+        patch.setattr(paddle.amp.grad_scaler, "in_dynamic_mode", lambda: False)
+        scaler = paddle.amp.GradScaler(init_loss_scaling=4, decr_every_n_nan_or_inf=2)
+    monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
+    optimizer = lrplan.paddle.optimizer(model := net(), SGD)
+    for factor in (1, np.inf, 1):
+        (value := scaler.scale(loss(model) * factor)).backward()
+        if method == "step":
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            scaler.minimize(optimizer, value)
+        optimizer.clear_grad()
+    assert (-model.head.bias.item(), optimizer.run.step) == (1.875, 2)
+
+
+def test_a_gradient_from_before_a_freeze_is_not_applied_after_it():
+    optimizer = lrplan.paddle.optimizer(model := net(), SGD)
+    loss(model).backward()
+    optimizer.step()
+    optimizer.run.change(SGD.replace(rules=[{"match": "head", "frozen": True}]))
+    optimizer.clear_grad()
+    optimizer.run.change(SGD)
+    assert train(model, optimizer, 1) == 1.875
+
+
+def test_updates_too_small_for_half_precision_add_up_in_master_weights():
+    weight = nn.Linear(1, 1, nn.initializer.Constant(1), False).to(dtype="float16").weight
+
+    def update(saved):
+        optimizer = lrplan.paddle.optimizer({"w": weight}, {"optimizer": "sgd", "lr": 2**-13})
+        if saved:
+            optimizer.set_state_dict(saved)
+        weight.astype("float32").sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return optimizer.state_dict()
+
+    saved = None
+    for _ in range(16):
+        saved = update(saved)
+    assert weight.item() == 1 - 2**-9
+    weight.set_value(paddle.zeros_like(weight))  # the master must not undo this
+    update(saved)
+    assert weight.item() == -(2**-13)

@@ -342,3 +342,39 @@ def test_a_compiled_step_is_not_compiled_again_as_rates_change(tensor_rates):
     assert 0 < counts[0 if tensor_rates else 1] == counts[-1]
     train(eager := Net(), lrplan.torch.optimizer(eager, plan, total=9), range(6))
     assert_same_weights(model, eager, 1e-5)
+
+
+@pytest.mark.parametrize("named", [lambda model: model, lambda m: dict(m.named_parameters())])
+def test_master_copies_may_stand_in_for_the_tensors_of_a_frozen_layer_too(named):
+    plan = {"optimizer": "sgd", "lr": 0.1, "rules": [{"match": "stem", "frozen_until": 2}]}
+    model, plain = Net(), Net()
+    optimizer, masters = lrplan.torch.optimizer(named(model), plan), {}
+    for group in optimizer.param_groups:
+        group["params"] = [masters.setdefault(p, p.detach().clone()) for p in group["params"]]
+    for step in range(4):
+        model.zero_grad()
+        loss(model, step).backward()
+        for param, master in masters.items():
+            master.grad = None if param.grad is None else param.grad.clone()
+        optimizer.step()
+        for param, master in masters.items():
+            param.data.copy_(master)
+    train(plain, lrplan.torch.optimizer(plain, plan), range(4))
+    assert_same_weights(model, plain)
+
+
+def test_a_layer_that_was_replaced_while_frozen_is_missed_at_its_thaw():
+    model = Net()
+    plan = {"lr": 0.1, "rules": [{"match": "stem", "frozen_until": 2}]}
+    train(model, optimizer := lrplan.torch.optimizer(model, plan), [0])
+    model.stem = torch.nn.Linear(3, 4)
+    with refused("stem.weight", "never train"):
+        train(model, optimizer, [1, 2])
+
+
+def test_a_step_that_deepspeed_takes_is_refused():
+    optimizer = lrplan.torch.optimizer(model := Net(), {"lr": 0.1})
+    loss(model, 0).backward()
+    with refused("DeepSpeed", "FSDP2"):
+        exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
+    assert_same_weights(model, Net())

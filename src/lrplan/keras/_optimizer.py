@@ -11,12 +11,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from lrplan._errors import PlanError, some, warn
+from lrplan._errors import PlanError, some
 from lrplan._plan.plan import PlanSource
-from lrplan._run import by_name, stored, updates
+from lrplan._run import stored, updates
 from lrplan._run.brief import TotalLike
 from lrplan._run.rows import Rows, rows_at
-from lrplan._run.run import Run, announce
+from lrplan._run.run import Run
+from lrplan.keras import _checkpoint
 from lrplan.keras._link import Link
 from lrplan.keras._names import describe
 
@@ -132,6 +133,30 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             "change(plan).",
         )
 
+    def _may_be_frozen(self, variables: Any) -> dict[int, int]:
+        """The row of each that the plan freezes at some time, by its place in the list."""
+        era, names = self.run._timeline.era, self._link.names
+        rows = enumerate(map(self._get_variable_index, variables))
+        return {at: row for at, row in rows if era.group_of(names[row]).track.settings.thaw != 0}
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """Keras applies a constraint after every update, but frozen means bit-identical."""
+        constrained = [v for v in self._trainable_variables if v.constraint is not None]
+        rows = self._may_be_frozen(constrained)
+        training = self._rows().training if rows else ()
+        before = {at: ops.copy(constrained[at].value) for at in rows}
+        super().apply(grads, trainable_variables)
+        for at, row in rows.items():
+            constrained[at].assign(ops.where(training[row], constrained[at].value, before[at]))
+
+    def _backend_apply_gradients(self, grads: Any, variables: Any) -> None:
+        grads = list(grads)
+        if self.global_clipnorm and (rows := self._may_be_frozen(variables)):
+            training = self._rows().training
+            for at, row in rows.items():
+                grads[at] = ops.where(training[row], grads[at], ops.zeros_like(grads[at]))
+        super()._backend_apply_gradients(grads, variables)
+
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
         era, rows, names = self.run._timeline.era, self._rows(), self._link.names
         planned = era.brief.plan.optimizer
@@ -156,14 +181,12 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             change, moments, ratio = updates.update(
                 planned, options, turn, weight, _widened(grad), moments, _ARRAYS
             )
-            for slot, value in [
-                (variable, weight + change),
-                *((slots[k], moments[k]) for k in slots),
-            ]:
+            new = [(variable, weight + change), *((slots[key], moments[key]) for key in slots)]
+            for slot, value in new:
                 value = ops.cast(value, slot.dtype)
-                slot.assign(
-                    ops.where(rows.training[row], value, slot.value) if settings.thaw else value
-                )
+                if settings.thaw:
+                    value = ops.where(rows.training[row], value, slot.value)
+                slot.assign(value)
             if ratio is not None:
                 ratios[row] = ops.cast(ratio, "float32")
         moved = ops.logical_and(rows.training, reached)
@@ -184,68 +207,16 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         options = dict(config)
         return cls(Run._of(stored.restore(json.loads(options.pop("run")))), **options)
 
-    def _others(self) -> dict[str, Any]:
-        """The variables of gradient accumulation, by name."""
-        accumulated = zip(
-            self._link.names, getattr(self, "_accumulated_gradients", ()), strict=False
-        )
-        return dict(accumulated)
-
     def save_own_variables(self, store: Any) -> None:
-        self._link.synchronise()
-        names = self._link.names
-        moments = {
-            name: {
-                key: each[row].numpy() for key, each in zip(self._keys, self._moments, strict=True)
-            }
-            for row, name in enumerate(names)
-        }
-        for name, variable in self._others().items():
-            moments[name]["accumulated"] = variable.numpy()
-        counts = dict(zip(names, self._counts.numpy().tolist(), strict=True))
-        flat = by_name.flatten(self.run, counts, moments)
-        flat[by_name.RUN_KEY] = np.frombuffer(flat[by_name.RUN_KEY].encode(), np.uint8)
-        flat["pending"] = np.array(
-            int(self._iterations.numpy()) % (self.gradient_accumulation_steps or 1)
-        )
-        for key, array in flat.items():
-            store[key] = array
+        _checkpoint.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        if by_name.RUN_KEY not in store.keys():  # noqa: SIM118 - a store is no mapping
-            if len(store.keys()):
-                warn(
-                    "the file's optimizer is not lrplan's, and its state has no names to match: it "
-                    "is not loaded. To go on from its count, call optimizer.run.advance(n)."
-                )
-            return
-        text = np.array(store[by_name.RUN_KEY]).tobytes().decode()
-        loaded = by_name.unflatten(self.run, text, store)
-        self.run._adopt(loaded.line)
-        names, steps = self._link.names, self.gradient_accumulation_steps or 1
-        pending = int(np.array(store["pending"]))
-        slots = [
-            (n, k, each[row])
-            for k, each in zip(self._keys, self._moments, strict=True)
-            for row, n in enumerate(names)
-        ]
-        slots += [
-            (n, "accumulated" if pending < steps else "", v) for n, v in self._others().items()
-        ]
-        for name, key, slot in slots:
-            saved = loaded.moments.get(name, {}).get(key)
-            slot.assign(ops.zeros_like(slot.value) if saved is None else np.array(saved))
-        self._counts.assign([loaded.counts.get(name, 0) for name in names])
-        self._iterations.assign(loaded.line.step * steps + (pending if pending < steps else 0))
-        announce(loaded.news)
+        _checkpoint.load(self, store)
 
 
 def _widened(array: Any) -> Any:
-    return (
-        array
-        if keras.backend.standardize_dtype(array.dtype) == "float64"
-        else ops.cast(array, "float32")
-    )
+    is_wide = keras.backend.standardize_dtype(array.dtype) == "float64"
+    return array if is_wide else ops.cast(array, "float32")
 
 
 def _as_float32(rows: Rows) -> Any:

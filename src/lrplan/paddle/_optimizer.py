@@ -18,6 +18,8 @@ from lrplan._run.run import Run, announce
 from lrplan._schedules.maths import SCALAR
 from lrplan.paddle._names import FROZEN_BY_PLAN, describe
 
+_MASTER = "master"  # among a half-precision weight's moments, the weight in float32
+
 
 def optimizer(
     model: Any,
@@ -74,6 +76,7 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         super().__init__(0.0, list(tensors.values()), grad_clip=grad_clip)
         self.run = run
         self._tensors = tensors
+        self._multi_precision = True  # amp.decorate(master_weight=False) turns it off
         self._counts: dict[str, int] = {}
         self._moments: dict[str, updates.Moments] = {}
         self._ratios: dict[str, Any] = {}
@@ -83,12 +86,13 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
     def push(self) -> None:
         era, step = self.run._era_at(None)
         frozen = {name for name in self._tensors if era.group_of(name).frozen(step)}
-        # DataParallel fixes what it averages when it wraps; and backward() needs something to
-        # reach.
+        # DataParallel fixes what it averages when it wraps, and backward() must reach something.
         if paddle.distributed.get_world_size() > 1 or len(frozen) == len(self._tensors):
             frozen = set()
         for name, tensor in self._tensors.items():
             if (name in frozen) != getattr(tensor, FROZEN_BY_PLAN, False):
+                if name in frozen:
+                    tensor.clear_gradient(False)  # from here on, clear_grad() passes it over
                 tensor.stop_gradient = name in frozen
                 setattr(tensor, FROZEN_BY_PLAN, name in frozen)
 
@@ -99,7 +103,10 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
     def step(self) -> None:
         era, step = self.run._era_at(None)
         reached = {name: t for name, t in self._tensors.items() if t.grad is not None}
-        if not reached:
+        # GradScaler steps an optimizer even after an overflow, and leaves the skipping to it.
+        overflowed = bool(self._get_auxiliary_var("found_inf"))
+        self._set_auxiliary_var("found_inf", overflowed)
+        if overflowed or not reached:
             return
         names = [name for name in reached if not era.group_of(name).frozen(step)]
         for name in names:
@@ -108,26 +115,35 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         if self._grad_clip is not None and pairs:
             pairs = self._grad_clip(pairs)
         rates, decays, options = era.next_rates(step), era.next_decays(step), era.options(step)
-        for name, (weight, grad) in zip(names, pairs, strict=True):
+        for name, (_, grad) in zip(names, pairs, strict=True):
             index = era.index_of[name]
             self._counts[name] = count = self._counts.get(name, 0) + 1
-            optimizer, trust = era.brief.plan.optimizer, era.groups[index].track.settings.trust
-            debias = updates.debiasing(optimizer, options, count, SCALAR)
-            turn = updates.Turn(
-                rates[index], decays[index] or None, debias, [(None, trust)] if trust else ()
-            )
-            wide, held = _widened(weight), self._moments.get(name, {})
-            moments = {
-                key: held[key] if key in held else paddle.zeros_like(wide)
-                for key in updates.moment_names(optimizer)
-            }
-            change, self._moments[name], ratio = updates.update(
-                optimizer, options, turn, wide, _widened(grad), moments, _ARRAYS
-            )
-            paddle.assign((wide + change).astype(weight.dtype), weight)
-            if ratio is not None:
-                self._ratios[name] = ratio
+            debias = updates.debiasing(era.brief.plan.optimizer, options, count, SCALAR)
+            trust = era.groups[index].track.settings.trust
+            trusts = [(None, trust)] if trust else []
+            turn = updates.Turn(rates[index], decays[index] or None, debias, trusts)
+            self._update(name, _widened(grad), turn, options)
         self.run.advance()
+
+    def _update(self, name: str, grad: Any, turn: updates.Turn, options: dict[str, Any]) -> None:
+        weight, held = self._tensors[name], self._moments.get(name, {})
+        optimizer, wide = self.run.plan.optimizer, _widened(weight)
+        if _MASTER in held:  # but where something else has written the weight, that holds
+            rounded = _widened(held[_MASTER].astype(weight.dtype))
+            wide = paddle.where(rounded == wide, held[_MASTER], wide)
+        moments = {
+            key: held[key] if key in held else paddle.zeros_like(wide)
+            for key in updates.moment_names(optimizer)
+        }
+        change, moments, ratio = updates.update(
+            optimizer, options, turn, wide, grad, moments, _ARRAYS
+        )
+        wide = wide + change
+        paddle.assign(wide.astype(weight.dtype), weight)
+        has_master = self._multi_precision and wide.dtype != weight.dtype
+        self._moments[name] = {**moments, _MASTER: wide} if has_master else moments
+        if ratio is not None:
+            self._ratios[name] = ratio
 
     @staticmethod
     def _check(name: str, weight: Any, era: Era) -> None:

@@ -23,7 +23,11 @@ from lrplan.torch._groups import Groups
 from lrplan.torch._layout import step_fitted
 from lrplan.torch._names import Entry, Modules
 from lrplan.torch._ranks import AgreedEdits, local, mean_over_ranks
-from lrplan.torch._refusals import check_plan_suits, check_tensors_are_in_use
+from lrplan.torch._refusals import (
+    check_not_under_deepspeed,
+    check_plan_suits,
+    check_tensors_are_in_use,
+)
 from lrplan.torch._updates import LayerwiseUpdate, adam_directly
 
 
@@ -125,16 +129,19 @@ class Driver(Binding):
         planned = [era.groups[index] for index in self.groups.indices]
         self._frozen = [index for index, group in enumerate(planned) if group.frozen(step)]
         self._refreeze_at = era.next_thaw(step)
+        self._inspected = False
         # With nothing left to train, backward() itself would raise.
         may_skip = 0 < len(self._frozen) < len(planned) and not _freezing.needs_input_gradients(
-            module for _, module in self.modules.parts()
+            part for _, part in self.modules.parts() if isinstance(part, torch.nn.Module)
         )
-        entries = self.entries()
+        entries, held = self.entries(), self.modules.entries()
         for group in planned:
             for_good = group.track.settings.thaw is None
             for entry in map(entries.__getitem__, group.names):
                 if not group.frozen(step):
                     _freezing.thaw(entry)
+                    # Where the group holds a master copy, the model's own tensor is frozen too.
+                    _freezing.thaw(held.get(entry.names[0], entry))
                     continue
                 # A distributed checkpoint loads no state for what requires no gradient.
                 skip = may_skip and (for_good or not self.primed)
@@ -241,8 +248,9 @@ class Driver(Binding):
             announce(news)
 
     def _inspect(self) -> None:
-        era = self.run._timeline.era
-        check_tensors_are_in_use(self.groups, self.modules.entries(), era)
+        era, step = self.run._era_at(None)
+        check_not_under_deepspeed()
+        check_tensors_are_in_use(self.groups, self.modules.entries(), era, step)
         self._check_thaws(era)
         self._inspected = True
 

@@ -125,16 +125,16 @@ def check_not_flattened(name: str, tensor: Tensor) -> None:
 
 
 class Modules:
-    """The modules that were bound, held weakly: an optimizer neither keeps nor saves its model."""
+    """What was bound, held weakly: an optimizer neither keeps nor saves its model."""
 
     def __init__(self, parts: Iterable[tuple[str, Any]] = ()) -> None:
-        self._references = [(name, weakref.ref(m)) for name, m in parts if isinstance(m, nn.Module)]
+        self._references = [(name, weakref.ref(part)) for name, part in parts]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Modules, ()
 
-    def parts(self) -> list[tuple[str, nn.Module]]:
-        return [(name, m) for name, ref in self._references if (m := ref()) is not None]
+    def parts(self) -> list[tuple[str, nn.Module | Tensor]]:
+        return [(name, part) for name, ref in self._references if (part := ref()) is not None]
 
     def entries(self) -> dict[str, Entry]:
         """Their parameters as they are now."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping
 
 import torch
@@ -36,21 +37,37 @@ def check_plan_suits(stock: type, first: Group, era: Era) -> None:
             raise PlanError("LBFGS takes one group only", "Give all parameters the same settings.")
 
 
-def check_tensors_are_in_use(groups: Groups, held: Mapping[str, Entry], era: Era) -> None:
+def deepspeed_refused() -> PlanError:
+    return PlanError(
+        "DeepSpeed replaces the optimizer's tensors and takes steps of its own, so it cannot obey "
+        "a plan",
+        "Shard with FSDP2 instead; in Lightning, that is ModelParallelStrategy.",
+    )
+
+
+def check_not_under_deepspeed() -> None:
+    """Without ZeRO it leaves no mark on the model or the optimizer, so only the caller tells."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith("deepspeed."):
+            raise deepspeed_refused()
+
+
+def check_tensors_are_in_use(
+    groups: Groups, held: Mapping[str, Entry], era: Era, step: int
+) -> None:
     """Refuse to train on when the model, which has `held`, no longer uses the groups' tensors."""
     stale = []
     for name, tensor in groups.named_tensors():
         check_not_flattened(name, tensor)
         if tensor.shape != era.model.by_name[name].shape:
             raise PlanError(
-                f"{quote(name)} had the shape {era.model.by_name[name].shape} when "
-                "the plan was "
+                f"{quote(name)} had the shape {era.model.by_name[name].shape} when the plan was "
                 f"bound, and now has {tuple(tensor.shape)}",
                 "Build the optimizer after the model is final. Flat buffers, as FSDP1 and "
                 "DeepSpeed make them, cannot be used.",
             )
         current = held[name].tensor if name in held else tensor
-        if tensor.grad is None and current.grad is not None:
+        if tensor.grad is None and current.grad is not None and not era.group_of(name).frozen(step):
             stale.append(name)
     if stale:
         raise PlanError(

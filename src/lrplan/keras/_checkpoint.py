@@ -1,0 +1,64 @@
+"""A Keras optimizer's saved state, by name. docs/checkpoint-format.md describes it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from lrplan._errors import warn
+from lrplan._run import by_name
+from lrplan._run.run import announce
+
+_ACCUMULATED = "accumulated"  # among a parameter's moments, the gradients of its micro-batches
+
+
+def _slots(optimizer: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each variable that belongs to a parameter, after the parameter's name and its own."""
+    columns = dict(zip(optimizer._keys, optimizer._moments, strict=True))
+    if optimizer.gradient_accumulation_steps:
+        columns[_ACCUMULATED] = optimizer._accumulated_gradients
+    for row, name in enumerate(optimizer._link.names):
+        for key, variables in columns.items():
+            yield name, key, variables[row]
+
+
+def save(optimizer: Any, store: Any) -> None:
+    optimizer._link.synchronise()
+    moments: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, key, slot in _slots(optimizer):
+        moments[name][key] = slot.numpy()
+    counts = dict(zip(optimizer._link.names, optimizer._counts.numpy().tolist(), strict=True))
+    flat = by_name.flatten(optimizer.run, counts, moments)
+    flat[by_name.RUN_KEY] = np.frombuffer(flat[by_name.RUN_KEY].encode(), np.uint8)
+    per_update = optimizer.gradient_accumulation_steps or 1
+    flat["pending"] = np.array(int(optimizer._iterations.numpy()) % per_update)
+    for key, array in flat.items():
+        store[key] = array
+
+
+def load(optimizer: Any, store: Any) -> None:
+    if by_name.RUN_KEY not in store.keys():  # noqa: SIM118 - a store is no mapping
+        if len(store.keys()):
+            warn(
+                "the file's optimizer is not lrplan's, and its state has no names to match: it "
+                "is not loaded. To go on from its count, call optimizer.run.advance(n)."
+            )
+        return
+    text = np.array(store[by_name.RUN_KEY]).tobytes().decode()
+    loaded = by_name.unflatten(optimizer.run, text, store)
+    optimizer.run._adopt(loaded.line)
+    per_update = optimizer.gradient_accumulation_steps or 1
+    pending, news = int(np.array(store["pending"])), loaded.news
+    if pending >= per_update:
+        dropped = f"{pending} accumulated micro-batches are dropped"
+        pending, news = 0, "\n  ".join(filter(None, [news, dropped]))
+    for name, key, slot in _slots(optimizer):
+        saved = loaded.moments.get(name, {}).get(key) if pending or key != _ACCUMULATED else None
+        slot.assign(ops.zeros_like(slot.value) if saved is None else np.array(saved))
+    optimizer._counts.assign([loaded.counts.get(name, 0) for name in optimizer._link.names])
+    optimizer._iterations.assign(loaded.line.step * per_update + pending)
+    announce(news)
