@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -378,3 +379,22 @@ def test_a_step_that_deepspeed_takes_is_refused():
     with refused("DeepSpeed", "FSDP2"):
         exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
     assert_same_weights(model, Net())
+
+
+def test_a_frozen_tensor_that_the_model_lets_go_is_freed():
+    """Sharding replaces a frozen base model's tensors, which may not fit in memory beside them."""
+    model = Net()
+    model.stem.requires_grad_(False)
+    optimizer, old = lrplan.torch.optimizer(model, {"lr": 0.1}), weakref.ref(model.stem.weight)
+    model.stem.weight = nn.Parameter(torch.ones(4, 3), requires_grad=False)
+    assert old() is None
+    train(model, optimizer, [0])
+
+
+def test_frozen_tensors_can_be_swapped_as_converting_a_sharded_model_does():
+    model = Net()
+    plan = {"lr": 0.1, "rules": [{"match": "stem", "frozen_until": 1}]}
+    optimizer = lrplan.torch.optimizer(model, plan)
+    torch.utils.swap_tensors(model.stem.weight, nn.Parameter(torch.ones(4, 3), False))
+    train(model, optimizer, range(2))
+    assert (model.stem.weight != 1).all()

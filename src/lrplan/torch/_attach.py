@@ -67,8 +67,7 @@ def attach(
     home = {name: index for index, members in enumerate(names) for name in members}
     variants = _variants(optimizer)
     params = [entry.param() for entry in entries.values()]
-    left_out = {p.name: entries[p.name].tensor for p in params if p.frozen and p.name not in home}
-    ours = home.keys() | left_out.keys()
+    ours = home.keys() | {param.name for param in params if param.frozen}
     described = Model(
         tuple(param for param in params if param.name in ours),
         others=tuple(each for each in enumerate(params) if each[1].name not in ours),
@@ -85,7 +84,7 @@ def attach(
         tokens_per_update=tokens_per_update,
     )
     run._timeline.step = _count(optimizer) if step is None else whole_step(step)
-    driver = Driver(run, Groups(optimizer, names, left_out), Modules(parts))
+    driver = Driver(run, Groups(optimizer, names), Modules(parts))
     driver.plan_defaults = defaults
     driver.approve(run._timeline.era, run.step)
     if watch:

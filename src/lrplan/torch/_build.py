@@ -45,10 +45,9 @@ def optimizer(
         samples_per_update=samples_per_update,
         tokens_per_update=tokens_per_update,
     )
-    tensors = {name: entry.tensor for name, entry in entries.items()}
-    left_out = {p.name: tensors.pop(p.name) for p in run._model.params if p.frozen}
+    tensors = {p.name: entries[p.name].tensor for p in run._model.params if not p.frozen}
     stock = build(plan.optimizer.name, list(tensors.values()))
-    driver = Driver(run, Groups(stock, [list(tensors)], left_out), Modules(parts))
+    driver = Driver(run, Groups(stock, [list(tensors)]), Modules(parts))
     if watch:
         driver.watch()
     return govern(driver)

@@ -250,12 +250,14 @@ class Driver(Binding):
     def _inspect(self) -> None:
         era, step = self.run._era_at(None)
         check_not_under_deepspeed()
-        check_tensors_are_in_use(self.groups, self.modules.entries(), era, step)
+        held = self.modules.entries()
+        check_tensors_are_in_use(self.groups, held, era, step)
+        self.modules.left_out = {n: held[n].tensor for n in self.groups.left_out if n in held}
         self._check_thaws(era)
         self._inspected = True
 
     def _notice_unfreezing(self) -> None:
-        for name, tensor in self.groups.left_out.items():
+        for name, tensor in self.modules.left_out.items():
             if tensor.requires_grad and tensor.grad is not None and not self._told_of_unfreezing:
                 self._told_of_unfreezing = True
                 warn(

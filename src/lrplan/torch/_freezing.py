@@ -7,17 +7,12 @@ dropped before the update. Where it is safe, `requires_grad` is cleared too, whi
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lrplan._errors import PlanError, some
 from lrplan.torch._names import FROZEN_BY_PLAN, Entry
 from lrplan.torch._ranks import is_sharded, may_be_distributed
-
-# Shared by all runs, so that a later plan can undo what an earlier one did.
-_HOOKS: Any = WeakIdKeyDictionary()
 
 
 def _zero_gradient(tensor: Tensor) -> None:
@@ -25,16 +20,22 @@ def _zero_gradient(tensor: Tensor) -> None:
         tensor.grad.zero_()
 
 
+def _our_hooks(tensor: Tensor) -> list[int]:
+    """Read off the tensor, so that a later plan can undo what an earlier one did."""
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    return [key for key, hook in hooks.items() if hook is _zero_gradient]
+
+
 def is_held(tensor: Tensor) -> bool:
-    return tensor in _HOOKS
+    return bool(_our_hooks(tensor))
 
 
 def freeze(entry: Entry, skip_backward: bool) -> None:
     tensor = entry.tensor
-    if tensor not in _HOOKS:
+    if not is_held(tensor):
         required = tensor.requires_grad
         tensor.requires_grad_(True)
-        _HOOKS[tensor] = tensor.register_post_accumulate_grad_hook(_zero_gradient)  # type: ignore[no-untyped-call]
+        tensor.register_post_accumulate_grad_hook(_zero_gradient)  # type: ignore[no-untyped-call]
         tensor.requires_grad_(required)
         _zero_gradient(tensor)
     if skip_backward:
@@ -48,8 +49,8 @@ def freeze(entry: Entry, skip_backward: bool) -> None:
 
 
 def thaw(entry: Entry) -> None:
-    if entry.tensor in _HOOKS:
-        _HOOKS.pop(entry.tensor).remove()
+    for key in _our_hooks(entry.tensor):
+        del entry.tensor._post_accumulate_grad_hooks[key]
         entry.tensor.grad = None
     _require_grad(entry)
 

@@ -22,12 +22,10 @@ _RATE, _DECAY = operator.itemgetter("lr"), operator.itemgetter("weight_decay")
 class Groups:
     """Names are kept by position, so a tensor may be replaced within its group."""
 
-    def __init__(
-        self, optimizer: Optimizer, names: list[list[str]], left_out: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, names: list[list[str]]) -> None:
         self.optimizer = optimizer
         self.names = names
-        self.left_out = left_out  # what the user froze is in no group
+        self.left_out: list[str] = []  # what the user froze is in no group
         self.indices: list[int] = []  # of the era's groups
         self._own_options: dict[int, dict[str, Any]] = {}
         self._rates: list[Any] = []
@@ -51,13 +49,13 @@ class Groups:
     def arrange(self, era: Era, joining: Mapping[str, Tensor]) -> None:
         """Regroup in place, as wrappers hold on to the list and its dicts."""
         live = self.optimizer.param_groups
-        tensors = {**self.left_out, **dict(self.named_tensors()), **joining}
+        tensors = {**dict(self.named_tensors()), **joining}
         home = {name: index for index, names in enumerate(self.names) for name in names}
         groups, reused = [], set()
-        self.indices, self.left_out = [], {}
+        self.indices, self.left_out = [], []
         for index, planned in enumerate(era.groups):
             if planned.track.settings.by_user:
-                self.left_out.update({name: tensors[name] for name in planned.names})
+                self.left_out += planned.names
                 continue
             source = next((home[name] for name in planned.names if name in home), 0)
             group = _copy_of(live[source]) if source in reused else live[source]
@@ -73,8 +71,8 @@ class Groups:
             self.indices.append(index)
         live[:] = groups
         self.names = [era.groups[index].names for index in self.indices]
-        for tensor in self.left_out.values():
-            self.optimizer.state.pop(tensor, None)
+        for name in tensors.keys() & self.left_out:
+            self.optimizer.state.pop(tensors[name], None)
         self._write_fixed_options(era)
 
     def _write_fixed_options(self, era: Era) -> None:

@@ -17,6 +17,7 @@ from lrplan._parameters.param import (
     kind_in_layer,
     without_wrappers,
 )
+from lrplan.torch._ranks import is_sharded
 
 NamedModel = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
 
@@ -128,13 +129,17 @@ class Modules:
     """What was bound, held weakly: an optimizer neither keeps nor saves its model."""
 
     def __init__(self, parts: Iterable[tuple[str, Any]] = ()) -> None:
-        self._references = [(name, weakref.ref(part)) for name, part in parts]
+        # Torch cannot convert a sharded tensor to which there is a weak reference.
+        self._parts = [(name, p if is_sharded(p) else weakref.ref(p)) for name, p in parts]
+        # Those that the user froze, noted once training begins: sharding must be able to free them.
+        self.left_out: dict[str, Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Modules, ()
 
     def parts(self) -> list[tuple[str, nn.Module | Tensor]]:
-        return [(name, part) for name, ref in self._references if (part := ref()) is not None]
+        held = ((name, p() if isinstance(p, weakref.ref) else p) for name, p in self._parts)
+        return [(name, part) for name, part in held if part is not None]
 
     def entries(self) -> dict[str, Entry]:
         """Their parameters as they are now."""
