@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lrplan._errors import PlanError, require, warn
 require("transformers", extra="transformers")
 require("torch", extra="transformers")
 
-from transformers import TrainerCallback, TrainingArguments  # noqa: E402
+from transformers import TrainerCallback, TrainerState, TrainingArguments  # noqa: E402
 
 import lrplan.torch  # noqa: E402
 from lrplan._plan.plan import Plan, PlanSource, load  # noqa: E402
@@ -181,7 +182,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
 
     def _load(self, checkpoint: str | None) -> None:
         driver = driver_of(self.trainer.optimizer)
-        loads, driver.with_names = driver.loads, self._with_names
+        loads, driver.with_names = driver.loads, functools.partial(self._with_names, checkpoint)
         sharded = Path(checkpoint or "", "optimizer_0")
         try:
             if checkpoint and is_distributed_checkpoint(sharded):
@@ -192,7 +193,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             driver.with_names = None
         self._loaded = driver.loads > loads
 
-    def _with_names(self, saved: dict[str, Any]) -> dict[str, Any]:
+    def _with_names(self, checkpoint: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Name a stock checkpoint's parameters, by building the optimizer that wrote it."""
         groups = saved["param_groups"]
         if any(isinstance(key, str) for group in groups for key in group["params"]):
@@ -218,12 +219,10 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
                 "the checkpoint's optimizer had other parameters than this trainer would give it",
                 "Freeze in the model what that run had frozen, and use the same Trainer class.",
             )
-        count = (
-            {}
-            if any("step" in s for s in saved["state"].values())
-            else {"step": trainer.state.global_step}
-        )
-        named = [{**g, **count, "param_names": n} for g, n in zip(groups, names, strict=True)]
+        named = [{**group, "param_names": own} for group, own in zip(groups, names, strict=True)]
+        if not any("step" in state for state in saved["state"].values()):  # as under SGD
+            progress = TrainerState.load_from_json(Path(checkpoint, "trainer_state.json"))
+            named[0]["step"] = progress.global_step
         return {**saved, "param_groups": named}
 
     def _log(self, logs: dict[str, Any], *more: Any, **keywords: Any) -> Any:
