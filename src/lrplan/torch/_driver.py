@@ -268,10 +268,9 @@ class Driver(Binding):
 
     def _is_dummy_step(self) -> bool:
         """torch.distributed.checkpoint makes an optimizer create state by a step of zeros."""
-        groups = self.optimizer.param_groups
-        if not self.groups.rates_were_replaced() or any(group["lr"] for group in groups):
+        if not self.groups.rates_were_zeroed():
             return False
-        grads = [weight.grad for group in groups for weight in group["params"]]
+        grads = [weight.grad for _, weight in self.groups.named_tensors()]
         return not any(grad is not None and local(grad).any() for grad in grads)
 
     def _take_dummy_step(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ from lrplan._schedules.phase import Phases
 from lrplan.torch._algorithms import Group, kept_moving, read_options, write_options
 
 RUN_KEY = "lrplan"  # in each saved group, the whole run as JSON
-_RATE, _DECAY = operator.itemgetter("lr"), operator.itemgetter("weight_decay")
 
 
 class Groups:
@@ -114,7 +112,7 @@ class Groups:
                 group["lr"].fill_(rate)  # compiled and captured steps hold this very tensor
             else:
                 group["lr"] = rate
-        self._rates = list(map(_RATE, self.optimizer.param_groups))
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._versions = [r._version for r in self._rates if isinstance(r, Tensor)] or None
 
     def write_decays(self, era: Era, step: int) -> None:
@@ -123,24 +121,27 @@ class Groups:
             for group, decay in zip(self.optimizer.param_groups, self._decays, strict=True):
                 group["weight_decay"] = decay
 
-    def rates_were_replaced(self) -> bool:
-        return not all(map(operator.is_, map(_RATE, self.optimizer.param_groups), self._rates))
+    def rates_were_zeroed(self) -> bool:
+        """Whether something has put a 0 in place of every rate. Mostly one look at the first."""
+        groups = self.optimizer.param_groups
+        return groups[0]["lr"] is not self._rates[0] and not any(group["lr"] for group in groups)
 
     def check_untouched(self) -> None:
         """Raise if anything but the run has written a rate or a decay, and put it back."""
         groups = self.optimizer.param_groups
         if self._versions is None:
-            intact = list(map(_RATE, groups)) == self._rates
+            intact = [group["lr"] for group in groups] == self._rates
         else:
             versions = [rate._version for rate in self._rates if isinstance(rate, Tensor)]
-            intact = not self.rates_were_replaced() and versions == self._versions
+            same = [id(group["lr"]) for group in groups] == list(map(id, self._rates))
+            intact = same and versions == self._versions
         if not intact:
             self._check_sizes()
             found = [float(group["lr"]) for group in groups]
             self.fill(self._values)
             # Moving a rate into a tensor is no write, so each is compared in its own precision.
             self._refuse("lr", found, [float(group["lr"]) for group in groups])
-        if self._decays and (found := list(map(_DECAY, groups))) != self._decays:
+        if self._decays and (found := [g["weight_decay"] for g in groups]) != self._decays:
             for group, decay in zip(groups, self._decays, strict=True):
                 group["weight_decay"] = decay
             self._refuse("weight_decay", found, self._decays)
