@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lrplan._errors import PlanError, require
+from lrplan._errors import PlanError, require, warn
 
 require("torch", extra="lightning")
 
@@ -45,10 +45,11 @@ def optimizer(
         raise deepspeed_refused()
     if any(base.__name__ == "ModelParallelStrategy" for base in type(trainer.strategy).__mro__):
         trainer.strategy.load_checkpoint = functools.partial(_load_checkpoint, trainer.strategy)
-    supplied = _supplied_by(trainer, module.automatic_optimization or model is None)
+    is_only_optimizer = module.automatic_optimization or model is None
+    supplied = _supplied_by(trainer, is_only_optimizer)
     if samples_per_update is None:
         samples_per_update = supplied.get("batch")
-    return lrplan.torch.optimizer(
+    planned = lrplan.torch.optimizer(
         module if model is None else model,
         plan,
         supplied.get("total") if total is None and plan.total is None else total,
@@ -57,6 +58,15 @@ def optimizer(
         tokens_per_update=tokens_per_update,
         watch=watch,
     )
+    if trainer.global_step and not trainer.ckpt_path:
+        # With several optimizers, `global_step` counts the steps of all together.
+        planned.run.advance(trainer.global_step if is_only_optimizer else 0)
+        warn(
+            f"fit was called again at step {trainer.global_step:,}, and Lightning builds a new "
+            f"optimizer: the plan goes on from update {planned.run.step:,}, with fresh moments "
+            "and without earlier adjustments. To keep them, pass ckpt_path."
+        )
+    return planned
 
 
 def _load_checkpoint(strategy: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -116,3 +116,28 @@ def test_a_total_that_the_trainer_cannot_know_is_asked_for():
         fit(Gan(LINEAR, LINEAR), max_steps=6)
     with refused("total"):
         fit(Module(LINEAR), max_epochs=-1)
+
+
+def test_a_second_fit_goes_on_from_the_trainers_step():
+    trainer = fit(module := Module(LINEAR.replace(total=8)), max_epochs=1)
+    trainer.fit_loop.max_epochs = 2
+    with pytest.warns(UserWarning, match="goes on from update 4"):
+        trainer.fit(module, trainer.train_dataloader)
+    assert moved(module.net) == close(4.5, rel=1e-6)
+
+
+def test_a_stock_checkpoint_is_taken_over_when_training_starts(tmp_path):
+    class Stock(Module):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.1, weight_decay=0)
+
+        def on_train_start(self):
+            if self.plan:
+                units = {"updates_per_epoch": 4, "samples_per_update": 2}
+                lrplan.torch.attach(self.trainer.optimizers[0], self, self.plan, **units)
+
+    plan = Plan(lr=1, schedule="linear", total=16)
+    fit(Stock(None), max_epochs=1).save_checkpoint(tmp_path / "stock.ckpt")
+    fit(Stock(plan), tmp_path / "stock.ckpt", max_epochs=2).save_checkpoint(tmp_path / "ours.ckpt")
+    fit(module := Module(plan), tmp_path / "ours.ckpt", max_epochs=3)
+    assert moved(module.net) == close(0.4 + sum(1 - s / 16 for s in range(4, 12)), rel=1e-5)

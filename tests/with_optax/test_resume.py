@@ -91,6 +91,22 @@ def test_accumulation_is_added_kept_and_removed(through_orbax):
         assert run_of(resume(tx, through_orbax(state), PARAMS)).step == 5
 
 
+def test_other_transformations_keep_their_state_or_are_said_to_lose_it():
+    tx = optax.chain(optimizer(PLAN), optax.scale_by_schedule(lambda count: 1 / (1 + count)))
+    state = steps(tx, tx.init(PARAMS), 3)[0]
+    assert steps(tx, resume(tx, state, PARAMS), 1)[1] == close(0.3125 / 4, rel=1e-5)
+    with one_warning("start fresh", "count"):
+        resume(optax.apply_if_finite(tx, 3), state, PARAMS)
+
+
+def test_a_state_with_a_copy_for_each_device_is_refused_clearly():
+    tx = optimizer(PLAN)
+    copies = jax.tree.map(lambda array: jnp.stack([array, array]), tx.init(PARAMS))
+    for act in (run_of, lambda state: resume(tx, state, PARAMS)):
+        with refused("pmap", "array[0]"):
+            act(copies)
+
+
 @pytest.mark.parametrize(
     ("name", "stock"),
     [

@@ -59,13 +59,20 @@ def test_weights_equal_paddles_own_adamw():
     np.testing.assert_allclose(ours.bn.bias.numpy(), theirs.bn.bias.numpy(), 1e-5)
 
 
-def test_a_frozen_layer_costs_no_backward_pass_and_a_later_plan_thaws_it():
+@pytest.mark.filterwarnings("ignore:Tensor do not have")  # Paddle warns of its own code
+def test_a_layer_thaws_in_a_model_that_was_made_static():
+    model = net()
+    plan = SGD.replace(rules=[{"match": "head", "frozen_until": 2}])
+    optimizer = lrplan.paddle.optimizer(model, plan)
+    assert train(paddle.jit.to_static(model, full_graph=True), optimizer, 4) == 0.75 + 0.625
+
+
+def test_a_later_plan_thaws_only_what_a_plan_froze():
     model = net()
     model.bn.bias.stop_gradient = True
-    lrplan.paddle.optimizer(model, SGD.replace(rules=[{"match": "body", "frozen": True}]))
-    assert model.body.weight.stop_gradient
-    lrplan.paddle.optimizer(model, SGD)
-    assert (model.body.weight.stop_gradient, model.bn.bias.stop_gradient) == (False, True)
+    lrplan.paddle.optimizer(model, SGD.replace(rules=[{"match": "head", "frozen": True}]))
+    assert train(model, lrplan.paddle.optimizer(model, SGD), 1) == 1
+    assert not model.bn.bias.numpy().any()
 
 
 def test_minimize_and_a_scaler_apply_one_update_each():

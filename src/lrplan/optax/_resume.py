@@ -70,13 +70,8 @@ def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     )
     if node and np.shape(unboxed(node["ratio"])) == blank.ratio.shape and not news:
         state = state._replace(ratio=replaced(blank.ratio, unboxed(node["ratio"])))
-    fresh, same_wrappers = _saved.wrappers_carried(fresh, saved, line.step)
-    pending = sum(
-        _saved.as_int(each["mini_step"]) for each in _saved.nodes_with(saved, "mini_step")
-    )
-    if pending and not same_wrappers:
-        news = "\n  ".join(filter(None, [news, f"{pending} accumulated micro-batches are dropped"]))
-    announce(news)
+    fresh, losses = _saved.wrappers_carried(fresh, saved, line.step)
+    announce("\n  ".join(filter(None, [news, *losses])))
     return with_state(fresh, state)
 
 

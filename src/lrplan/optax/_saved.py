@@ -8,9 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from lrplan._errors import PlanError
+from lrplan._errors import PlanError, some
 from lrplan.optax._names import is_box, named_leaves, unboxed
 from lrplan.optax._state import replaced
+
+# What MultiSteps and apply_if_finite keep. Starting these fresh changes no update.
+_BOOKKEEPING = {"mini_step", "gradient_step", "acc_grads", "skip_state"}
+_BOOKKEEPING |= {"notfinite_count", "last_finite", "total_notfinite"}
 
 
 def _fields(node: Any) -> Mapping[Any, Any]:
@@ -66,8 +70,8 @@ def stock_count(tree: Any) -> int | None:
     return None
 
 
-def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, bool]:
-    """`fresh` with its wrappers' saved state if they are the same, and whether they were."""
+def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, list[str]]:
+    """`fresh` with its wrappers' saved state if they are the same, and else what was lost."""
     new = _around_the_plan(arrays_by_name(fresh, ()))
     old = _around_the_plan(arrays_by_name(getattr(saved, "opt_state", saved), ()))
     same = old.keys() == new.keys() and all(np.shape(old[name]) == new[name].shape for name in new)
@@ -75,7 +79,18 @@ def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, bool]:
     leaves = [
         replaced(a, values[name]) if name in values else a for name, a, _ in named_leaves(fresh)
     ]
-    return jax.tree.structure(fresh).unflatten(leaves), same
+    return jax.tree.structure(fresh).unflatten(leaves), [] if same else _losses(new, saved)
+
+
+def _losses(new: Mapping[str, Any], saved: Any) -> list[str]:
+    losses = []
+    if pending := sum(as_int(each["mini_step"]) for each in nodes_with(saved, "mini_step")):
+        losses.append(f"{pending} accumulated micro-batches are dropped")
+    if fresh := [name for name in new if _BOOKKEEPING.isdisjoint(name.split("."))]:
+        losses.append(
+            f"the transformations around the plan changed, and start fresh: {some(fresh)}"
+        )
+    return losses
 
 
 def _around_the_plan(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,11 @@ def factors(line: Timeline, names: Sequence[str]) -> list[float]:
 
 
 def timeline_of(record: Any, step: Any) -> Timeline:
+    if np.ndim(unboxed(step)):
+        raise PlanError(
+            "this state has an axis of copies, as pmap and vmap give it",
+            "Pass one of them: jax.tree.map(lambda array: array[0], state).",
+        )
     return packed.unpack(np.asarray(unboxed(record)).astype(np.uint8).tobytes(), int(unboxed(step)))
 
 
@@ -105,6 +110,7 @@ def run_of(opt_state: Any) -> Run:
         raise PlanError(
             "a run cannot be read inside jit", "Read it from the state that jit returns."
         )
+    line = timeline_of(state.record, state.step)
     marks = Marks(*np.asarray(unboxed(state.marks)).tolist())
     if marks.updated_by != marks.plan:
         raise PlanError(
@@ -112,7 +118,7 @@ def run_of(opt_state: Any) -> Run:
             "history that it records",
             "After a restore, call state = lrplan.optax.resume(tx, state, params).",
         )
-    run = Run._of(line := timeline_of(state.record, state.step))
+    run = Run._of(line)
     rows = zip(
         row_names(line),
         *(np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count)),

@@ -10,7 +10,9 @@ import paddle
 from lrplan._errors import PlanError, quote
 from lrplan._parameters.param import Model, gather, kind_in_layer
 
-FROZEN_BY_PLAN = "_lrplan_frozen"
+
+def own_multiplier(tensor: Any) -> float:
+    return float(getattr(tensor, "optimize_attr", {}).get("learning_rate", 1.0))
 
 
 def describe(model: Any) -> tuple[Model, dict[str, Any]]:
@@ -20,19 +22,15 @@ def describe(model: Any) -> tuple[Model, dict[str, Any]]:
             "the parameters have no names, and a plan selects by name",
             "Pass the model itself, or a mapping of names to its parameters or layers.",
         )
-    params, tensors = gather(_walk("", model), _frozen_by_user)
+    params, tensors = gather(_walk("", model), lambda tensor: tensor.stop_gradient)
     for name, tensor in tensors.items():
         if getattr(tensor, "regularizer", None) is not None:
             raise PlanError(
                 f"{quote(name)} has a regularizer of its own, which the plan would not apply",
                 "Remove it, and give the parameter a rule with `weight_decay`.",
             )
-    own = {n: getattr(t, "optimize_attr", {}).get("learning_rate", 1.0) for n, t in tensors.items()}
-    return Model(params, multipliers={n: float(m) for n, m in own.items() if m != 1}), tensors
-
-
-def _frozen_by_user(tensor: Any) -> bool:
-    return bool(tensor.stop_gradient) and not getattr(tensor, FROZEN_BY_PLAN, False)
+    own = {name: own_multiplier(tensor) for name, tensor in tensors.items()}
+    return Model(params, multipliers={n: m for n, m in own.items() if m != 1}), tensors
 
 
 def _walk(name: str, part: Any, holder: Any = None) -> Iterator[tuple[str, Any, str]]:

@@ -16,7 +16,7 @@ from lrplan._run.brief import TotalLike
 from lrplan._run.era import Era
 from lrplan._run.run import Run, announce
 from lrplan._schedules.maths import SCALAR
-from lrplan.paddle._names import FROZEN_BY_PLAN, describe
+from lrplan.paddle._names import describe, own_multiplier
 
 _MASTER = "master"  # among a half-precision weight's moments, the weight in float32
 
@@ -81,20 +81,6 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         self._moments: dict[str, updates.Moments] = {}
         self._ratios: dict[str, Any] = {}
         run._binding = self
-        self.push()
-
-    def push(self) -> None:
-        era, step = self.run._era_at(None)
-        frozen = {name for name in self._tensors if era.group_of(name).frozen(step)}
-        # DataParallel fixes what it averages when it wraps, and backward() must reach something.
-        if paddle.distributed.get_world_size() > 1 or len(frozen) == len(self._tensors):
-            frozen = set()
-        for name, tensor in self._tensors.items():
-            if (name in frozen) != getattr(tensor, FROZEN_BY_PLAN, False):
-                if name in frozen:
-                    tensor.clear_gradient(False)  # from here on, clear_grad() passes it over
-                tensor.stop_gradient = name in frozen
-                setattr(tensor, FROZEN_BY_PLAN, name in frozen)
 
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self._ratios.items()}
@@ -108,6 +94,8 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         self._set_auxiliary_var("found_inf", overflowed)
         if overflowed or not reached:
             return
+        # Frozen tensors keep their gradients: to_static and DataParallel read `stop_gradient`
+        # once, and would never see a thaw.
         names = [name for name in reached if not era.group_of(name).frozen(step)]
         for name in names:
             self._check(name, reached[name], era)
@@ -151,7 +139,7 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             raise PlanError(
                 f"{quote(name)} has a sparse gradient", "Build the layer with sparse=False."
             )
-        own = getattr(weight, "optimize_attr", {}).get("learning_rate", 1.0)
+        own = own_multiplier(weight)
         if own != era.model.multipliers.get(name, 1.0):
             raise PlanError(
                 f"the learning_rate of {quote(name)} was set to {own} behind the plan's back",
