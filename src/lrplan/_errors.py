@@ -65,6 +65,8 @@ def quote(value: object) -> str:
     """A value as a message shows it: short, however large it is."""
     if isinstance(value, str) and value.isprintable() and len(value) <= _SHORT.maxstring:
         return f'"{value}"'
+    if isinstance(value, int) and abs(value) > 10**100:  # Python refuses to spell the largest
+        return "a number of over 100 digits"
     return _SHORT.repr(value)
 
 

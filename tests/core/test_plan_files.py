@@ -184,3 +184,9 @@ def test_importing_loads_no_framework_and_no_heavy_library():
     code = "import sys, lrplan; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"numpy", "torch", "jax", "keras", "paddle", "rich", "typer", "matplotlib"}
+
+
+@pytest.mark.parametrize("key", ["total", "lr", "blend", "layer_decay"])
+def test_a_number_too_long_to_print_is_a_mistake_like_any_other(key):
+    with refused(key, "100 digits"):
+        lrplan.Plan(**{"lr": 1, key: 10**5000})

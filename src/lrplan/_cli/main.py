@@ -10,10 +10,9 @@ import typer
 from rich.console import Console
 
 from lrplan import tools
+from lrplan._cli import checkpoints
 from lrplan._cli.chart import chart
 from lrplan._errors import PlanError
-from lrplan._plan.files import as_yaml
-from lrplan._run.differences import flow
 from lrplan._run.names import printable
 from lrplan.tools._show import as_data
 
@@ -115,47 +114,10 @@ def inspect(checkpoint: Path, as_json: Json = False) -> None:
     """Print a checkpoint's step, plan, rates and history."""
     found = tools.inspect(checkpoint)
     if as_json:
-        first, *others = map(_checkpoint_data, found)
+        first, *others = map(checkpoints.as_data, found)
         print(json.dumps({**first, "others": others}, indent=2))
     else:
-        print("\n\n".join(_checkpoint_text(each, len(found) > 1) for each in found))
-
-
-def _checkpoint_data(saved: tools.Checkpoint) -> dict[str, Any]:
-    run = saved.run
-    return {
-        "key": saved.key,
-        "step": saved.step,
-        "total": run and run.total,
-        "plan": run and run.plan.to_dict(),
-        "rates": saved.rates,
-        "history": run.history if run else [],
-    }
-
-
-def _checkpoint_text(saved: tools.Checkpoint, keyed: bool) -> str:
-    run = saved.run
-    step = "not recorded" if saved.step is None else f"{saved.step:,}"
-    lines = [f"{saved.key}:"] * keyed + [
-        f"step: {step}" + (f" of {run.total:,}" if run and run.total else "")
-    ]
-    if run:
-        lines += ["plan:", *(f"  {line}" for line in as_yaml(run.plan.to_dict()).splitlines())]
-    else:
-        lines.append("plan: none, as this is a stock optimizer")
-    lines += ["rates:", *(f"  {rate:<11.4g} {label}" for label, rate in saved.rates.items())]
-    if history := run.history if run else []:
-        lines += [
-            "history:",
-            *[f"  ... {len(history) - 20:,} earlier; --json has all"] * (len(history) > 20),
-        ]
-    for entry in history[-20:]:
-        details = {
-            k: v for k, v in entry.items() if k not in ("step", "kind", "changes") and v is not None
-        }
-        lines.append(f"  {entry['step']:,}: {entry['kind']} {flow(details)}")
-        lines += [f"    {change}" for change in entry.get("changes", ())]
-    return "\n".join(map(printable, lines))
+        print("\n\n".join(checkpoints.as_text(each, len(found) > 1) for each in found))
 
 
 @app.command()

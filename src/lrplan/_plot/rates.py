@@ -81,7 +81,8 @@ def _curves(axes: Any, drawn: list[_Drawn]) -> None:
                 each.steps, rates, color=color, linewidth=1.5 if count < 30 else 0.7
             )
             if len(drawn) > 1:
-                legend += [(curve, each.title)] * (row == 0)
+                if row == 0:
+                    legend.append((curve, each.title))
             elif row in _spread(count, _MOST_IN_LEGEND) and not np.isnan(rates).all():
                 legend.append((curve, label))
     legend += _mark_changes(axes, drawn)
@@ -107,7 +108,7 @@ def _mark_changes(axes: Any, drawn: list[_Drawn]) -> list[tuple[Any, str]]:
         steps = {
             "plan changed": [e["step"] for e in history if e["kind"] == "change"],
             "adjusted": [e["step"] for e in history if e["kind"] in ("scale", "set_lr")],
-            "saved": [each.line.step] * bool(each.line.step),
+            "saved": [each.line.step] if each.line.step else [],
         }
         for (label, at), style in zip(steps.items(), ("--", ":", "-"), strict=True):
             if at:
@@ -140,9 +141,9 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
             [row + 0.5 for row in rows], [literal(each.labels[r]) for r in rows], fontsize=7
         )
         _mark_changes(axes, [each])
-        title = [literal(each.title, 60)] * (len(drawn) > 1) + ["grey: frozen"] * bool(
-            values.mask.any()
-        )
+        title = [literal(each.title, 60)] if len(drawn) > 1 else []
+        if values.mask.any():
+            title.append("grey: frozen")
         axes.set_title("; ".join(title), loc="left", fontsize=8)
     figure.colorbar(mesh, maps[0].inset_axes((1.02, 0, 0.02, 1)), label="learning rate")
 

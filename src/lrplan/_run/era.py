@@ -16,7 +16,7 @@ from lrplan._plan.optimizers import check_momentum
 from lrplan._plan.plan import base_rates
 from lrplan._run.brief import Brief
 from lrplan._run.groups import Group, Track, slug, unused
-from lrplan._run.resolve import THE_PLAN, Verdict, resolve
+from lrplan._run.resolve import THE_PLAN, Settings, Verdict, resolve
 from lrplan._schedules.clock import Clock, Frame
 from lrplan._schedules.curves import Constant, Curve
 from lrplan._schedules.function import checked_value
@@ -233,11 +233,12 @@ class Era:
 
     def next_decays(self, step: int) -> list[float]:
         values = {rule: checked_value(curve, step) for rule, curve in self._decay_curves.items()}
-        return [
-            0.0 if group.frozen(step) else settings.decay * values.get(settings.decay_schedule, 1.0)  # type: ignore[arg-type]
-            for group in self.groups
-            for settings in [group.track.settings]
-        ]
+
+        def decay_of(settings: Settings) -> float:
+            rule = settings.decay_schedule
+            return settings.decay * (1.0 if rule is None else values[rule])
+
+        return [0.0 if g.frozen(step) else decay_of(g.track.settings) for g in self.groups]
 
     def options(self, step: int) -> dict[str, Any]:
         return self.brief.plan.optimizer.__dict__ | self.scheduled_options(step)

@@ -97,7 +97,8 @@ class Table:
         cells = [_size(size) if size else "-", "-", "frozen", "-"]
         if settings.thaw is not None:
             # Under a schedule of absolute rates, the peak is a multiplier.
-            cells[1] = "x" * (not isinstance(era.brief.plan.lr, float)) + _number(settings.peak)
+            times = "" if isinstance(era.brief.plan.lr, float) else "x"
+            cells[1] = times + _number(settings.peak)
             cells[3] = _number(era.decay(index, max(self.step, settings.thaw)))
         if not group.frozen(self.step):
             cells[2] = _number(era.rate(index, self.step))

@@ -64,9 +64,9 @@ class Timeline:
         return True
 
     def history(self) -> list[dict[str, Any]]:
-        entries = [{"step": self.horizon, "kind": "merged", "count": self.merged}] * bool(
-            self.merged
-        )
+        entries: list[dict[str, Any]] = []
+        if self.merged:
+            entries.append({"step": self.horizon, "kind": "merged", "count": self.merged})
         for era in self.eras:
             if era.event:
                 event = {**era.event, "changes": list(era.event["changes"])}
@@ -84,9 +84,8 @@ class Timeline:
         patience = self.patience
         if new.overall != old.overall:
             patience = patience._replace(scale=1.0)
-        if getattr(brief.plan.plateau, "mode", None) != getattr(
-            old.brief.plan.plateau, "mode", None
-        ):
+        before, after = (getattr(each.plan.plateau, "mode", None) for each in (old.brief, brief))
+        if before != after:
             patience = Patience(scale=patience.scale)
         return replace(self, eras=[*self.eras, new], patience=patience)
 

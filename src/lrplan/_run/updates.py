@@ -30,9 +30,8 @@ class Turn(NamedTuple):
     rate: Number
     decay: Number | None  # None if there is none
     debias: Sequence[Number]  # see `debiasing`
-    trusts: Sequence[
-        tuple[Number | None, TrustRatio]
-    ] = ()  # each with where it holds, if not all over
+    # Each with a mask of where it holds, or None if it does all over.
+    trusts: Sequence[tuple[Number | None, TrustRatio]] = ()
 
 
 def debiasing(

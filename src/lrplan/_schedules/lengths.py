@@ -39,7 +39,8 @@ class Span:
 def parse_length(value: Any) -> Span:
     if isinstance(value, Span):
         return value
-    text = str(value).strip().lower() if isinstance(value, int | float | str) else ""
+    written = quote(value) if isinstance(value, int | float) else value
+    text = written.strip().lower() if isinstance(written, str) else ""
     found = _SPELLING.fullmatch(text) if len(text) < 100 else None
     unit = found and _UNITS.get(found[2].removesuffix("s") or found[2])
     if not found or not unit:

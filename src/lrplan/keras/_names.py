@@ -68,14 +68,10 @@ def _attributes(layer: Any) -> dict[int, str]:
     found: dict[int, str] = {}
     for key, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():
         if not key.startswith("_"):
-            items = (
-                value.items()
-                if isinstance(value, dict)
-                else enumerate(value)
-                if isinstance(value, list | tuple)
-                else ()
-            )
-            found |= {id(item): f"{key}.{index}" for index, item in items} | {id(value): key}
+            items = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+            if isinstance(items, dict):
+                found |= {id(item): f"{key}.{index}" for index, item in items.items()}
+            found[id(value)] = key
     return found
 
 

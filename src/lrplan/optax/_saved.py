@@ -87,9 +87,7 @@ def _losses(new: Mapping[str, Any], saved: Any) -> list[str]:
     if pending := sum(as_int(each["mini_step"]) for each in nodes_with(saved, "mini_step")):
         losses.append(f"{pending} accumulated micro-batches are dropped")
     if fresh := [name for name in new if _BOOKKEEPING.isdisjoint(name.split("."))]:
-        losses.append(
-            f"the transformations around the plan changed, and start fresh: {some(fresh)}"
-        )
+        losses.append(f"the wrappers around the plan changed, and start fresh: {some(fresh)}")
     return losses
 
 

@@ -122,10 +122,10 @@ def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, 
     shared = diff(first, second, {"what no rule selects": ()}, at=at, total=total, **units)
     changes = plan_differences(*briefs)
     selects = any(each.plan.rules or each.plan.layer_decay for each in briefs)
-    advice = "\nGive a model to see what each layer would get." * bool(changes and selects)
-    return Difference(
-        at, changes, shared.rates, (shared.remark if shared or not changes else "") + advice
-    )
+    remark = shared.remark if shared or not changes else ""
+    if changes and selects:
+        remark += "\nGive a model to see what each layer would get."
+    return Difference(at, changes, shared.rates, remark)
 
 
 def _is_saved(source: Any) -> bool:

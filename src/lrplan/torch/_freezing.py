@@ -75,11 +75,9 @@ def may_skip_backward(entry: Entry, for_good: bool) -> bool:
 def needs_input_gradients(modules: Iterable[nn.Module]) -> bool:
     """Reentrant checkpointing trains a block only if its input requires a gradient."""
     for layer in (layer for module in modules for layer in module.modules()):
-        function = vars(layer).get("_gradient_checkpointing_func") or vars(layer).get(
-            "checkpoint_fn"
-        )
-        if getattr(function, "keywords", {}).get("use_reentrant"):
-            return True
+        for key in ("_gradient_checkpointing_func", "checkpoint_fn"):  # transformers', and torch's
+            if getattr(vars(layer).get(key), "keywords", {}).get("use_reentrant"):
+                return True
     return False
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lrplan._errors import PlanError, quote, some
 from lrplan._run.run import Run
-from lrplan.torch import _checkpoint
+from lrplan.torch import _loading, _saving
 from lrplan.torch._driver import Driver
 from lrplan.torch._names import entries_of, parts_of
 
@@ -48,11 +48,11 @@ class Governed(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]  # the stock `step` runs the user's hooks
 
     def state_dict(self) -> dict[str, Any]:
-        return _checkpoint.save(self._lrplan)
+        return _saving.save(self._lrplan)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take moments and progress from the checkpoint, by name, and rates from the plan."""
-        _checkpoint.load(self._lrplan, state_dict)
+        _loading.load(self._lrplan, state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Let named parameters join the plan, which decides their settings."""

@@ -149,7 +149,9 @@ class Groups:
     def _refuse(self, key: str, found: list[float], wanted: list[float]) -> None:
         for group, value, planned in zip(self.optimizer.param_groups, found, wanted, strict=True):
             if value != planned:
-                instead = "optimizer.run.set_lr(value), run.scale(factor) or " * (key == "lr")
+                instead = (
+                    "optimizer.run.set_lr(value), run.scale(factor) or " if key == "lr" else ""
+                )
                 raise PlanError(
                     f'group["{key}"] of {quote(group["name"])} was set to {value:g} behind the '
                     f"plan's back; the plan says {planned:g}",

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 from lrplan._parameters.param import without_wrappers
-from lrplan.torch._checkpoint import NAMES_KEY
 from lrplan.torch._governed import driver_of
 from lrplan.torch._groups import RUN_KEY
 from lrplan.torch._names import entries_of, parts_of
+from lrplan.torch._saving import NAMES_KEY
 
 
 def is_distributed_checkpoint(folder: Path) -> bool:
