@@ -111,3 +111,22 @@ def test_sparse_gradients_are_refused_before_anything_moves():
     with refused("0.weight", "sparse=False"):
         optimizer.step()
     assert (optimizer.run.step, len(optimizer.state)) == (0, 0)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_under_lamb_no_tensor_affects_another(bad):
+    sizes = {"bad": 40, "empty": 0, "wide": 9, "narrow": 20}
+
+    def trained(names):
+        dtypes = {name: torch.float64 if name == "wide" else torch.float32 for name in names}
+        params = {n: torch.nn.Parameter(torch.ones(sizes[n], dtype=dtypes[n])) for n in names}
+        optimizer = lrplan.torch.optimizer(params, {"optimizer": "lamb", "lr": 0.1})
+        for name, param in params.items():
+            param.grad = torch.full_like(param, bad if name == "bad" else 2)
+        optimizer.step()
+        optimizer.step()
+        return params
+
+    together = trained(sizes)
+    for name in ("empty", "wide", "narrow"):
+        assert torch.equal(together[name], trained([name])[name])

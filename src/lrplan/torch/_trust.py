@@ -19,6 +19,8 @@ from lrplan._run.trust import TrustRatio
 from lrplan.torch._algorithms import Group
 from lrplan.torch._ranks import is_sharded, local
 
+ONE = torch.tensor(1.0, device="cpu")  # a bare 1 would be wrapped anew for each tensor
+
 
 class Batch(NamedTuple):
     """The tensors of one group that have a gradient."""
@@ -35,6 +37,13 @@ class Batch(NamedTuple):
             for w in self.weights
         ]
         return list(map(local, self.weights)), list(map(local, grads))
+
+    def only(self, indices: list[int]) -> Batch:
+        return self._replace(
+            names=[self.names[index] for index in indices],
+            weights=[self.weights[index] for index in indices],
+            states=[self.states[index] for index in indices],
+        )
 
     def moments(self, key: str) -> list[Tensor]:
         return [local(state[key]) for state in self.states]
@@ -135,13 +144,15 @@ def sgd(batches: Sequence[Batch], rate_in_momentum: bool) -> Ratios:
     return all_ratios
 
 
-def count_adam_step(weight: Tensor, state: dict[str, Any]) -> None:
-    if not state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-    elif not state["step"].is_cpu:  # a trainer moved it; on the host, reading it costs nothing
-        state["step"] = state["step"].cpu()
-    state["step"] += 1
+def count_adam_step(batch: Batch) -> None:
+    for weight, state in zip(batch.weights, batch.states, strict=True):
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+        elif not state["step"].is_cpu:  # a trainer moved it; on the host, reading it costs nothing
+            state["step"] = state["step"].cpu()
+    torch._foreach_add_([state["step"] for state in batch.states], ONE, alpha=1)
 
 
 def lamb(batches: Sequence[Batch]) -> Ratios:
@@ -162,8 +173,7 @@ def lamb(batches: Sequence[Batch]) -> Ratios:
 
 
 def _adamw_updates(batch: Batch) -> list[Tensor]:
-    for weight, state in zip(batch.weights, batch.states, strict=True):
-        count_adam_step(weight, state)
+    count_adam_step(batch)
     (beta1, beta2), (weights, grads) = batch.group["betas"], batch.shards()
     means, squares = batch.moments("exp_avg"), batch.moments("exp_avg_sq")
     counts = [float(state["step"]) for state in batch.states]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -65,31 +66,20 @@ class LayerwiseUpdate:
 
     @torch.no_grad()
     def sgd(self, optimizer: Optimizer, batches: list[Batch], rate_in_momentum: bool) -> None:
-        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
-            ratio = _kernels.gradient_ratio(weight, batch.group, batch.trust) if batch.trust else 1
-            _kernels.sgd(weight, state, batch.group, ratio, rate_in_momentum)
-            return ratio
-
+        fused = functools.partial(_kernels.sgd, rate_in_momentum=rate_in_momentum)
         self._each(batches, fused, lambda some: _trust.sgd(some, rate_in_momentum))
         _keep_new_states(optimizer, batches)
 
     @torch.no_grad()
     def lamb(self, optimizer: Optimizer, batches: list[Batch]) -> None:
-        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
-            return _kernels.lamb(weight, state, batch.group, batch.trust, self._scratch)
-
-        self._each(batches, fused, _trust.lamb)
+        self._each(batches, lambda batch: _kernels.lamb(batch, self._scratch), _trust.lamb)
         _keep_new_states(optimizer, batches)
 
     def around(self, optimizer: Optimizer, batches: list[Batch], step: Callable[[], Any]) -> None:
         """Run any optimizer's own step, with a group for each tensor that has a ratio."""
-
-        def fused(weight: Tensor, state: dict[str, Any], batch: Batch) -> float:
-            assert batch.trust
-            return _kernels.gradient_ratio(weight, batch.group, batch.trust)
-
         with torch.no_grad():
-            self._each([batch for batch in batches if batch.trust], fused, _trust.gradient_ratios)
+            trusted = [batch for batch in batches if batch.trust]
+            self._each(trusted, _kernels.gradient_ratios, _trust.gradient_ratios)
         split = [(batch, group) for batch in batches for group in self._split(batch)]
         groups = optimizer.param_groups
         optimizer.param_groups = [group for _, group in split]
@@ -113,7 +103,7 @@ class LayerwiseUpdate:
     def _each(
         self,
         batches: list[Batch],
-        fused: Callable[[Tensor, dict[str, Any], Batch], float],
+        fused: Callable[[Batch], Iterator[float]],
         plain: Callable[[Sequence[Batch]], _trust.Ratios],
     ) -> None:
         together = []
@@ -121,14 +111,15 @@ class LayerwiseUpdate:
             if not all(map(works_tensor_by_tensor, batch.weights)):
                 together.append(batch)
                 continue
-            for name, weight, state in zip(batch.names, batch.weights, batch.states, strict=True):
-                if not _kernels.suits(weight, state):
-                    alone = [Batch(batch.group, batch.trust, [name], [weight], [state])]
-                    self._record(alone, plain(alone))
-                elif batch.trust:
-                    self.ratios[name] = fused(weight, state, batch)
-                else:
-                    fused(weight, state, batch)
+            suited = list(map(_kernels.suits, batch.weights, batch.states))
+            for index in (index for index, suits in enumerate(suited) if not suits):
+                alone = [batch.only([index])]  # to keep the temporary copies small
+                self._record(alone, plain(alone))
+            if any(suited):
+                ours = batch.only([index for index, suits in enumerate(suited) if suits])
+                ratios = list(fused(ours))
+                if batch.trust:
+                    self.ratios.update(zip(ours.names, ratios, strict=True))
         self._record(together, plain(together))
 
     def _record(self, batches: list[Batch], all_ratios: _trust.Ratios) -> None:
