@@ -116,7 +116,9 @@ class LayerwiseUpdate:
                 alone = [batch.only([index])]  # to keep the temporary copies small
                 self._record(alone, plain(alone))
             if any(suited):
-                ours = batch.only([index for index, suits in enumerate(suited) if suits])
+                # Small tensors first, while the interpreter is still in the cache.
+                sizes = {at: w.numel() for at, w in enumerate(batch.weights) if suited[at]}
+                ours = batch.only(sorted(sizes, key=sizes.__getitem__))
                 ratios = list(fused(ours))
                 if batch.trust:
                     self.ratios.update(zip(ours.names, ratios, strict=True))
