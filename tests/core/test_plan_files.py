@@ -81,6 +81,7 @@ def test_a_plan_is_immutable_and_replace_validates():
         ("lr: .inf", ["finite"]),
         ("lr:\xa01e-3\ntotal: 5", ["no-break space"]),
         ("lr: 1\nrules:\n  - match:\n    lr: 2", [":3: rule 1, match: is empty"]),
+        ("```yaml\nlr: 1\n```", [":1:", "Markdown fence"]),
         ("lr:1e-3", ["with the space"]),
         ("", ["is empty"]),
         ("- lr: 1", ["not keys and values"]),

@@ -192,6 +192,8 @@ def _advice(problem: str, near: str) -> str:
         return "A file holds one plan: remove the second `---`."
     if "tag" in problem:
         return "A plan is data and runs no code: remove the tag, or quote the value."
+    if "```" in near:
+        return "That is a Markdown fence: remove the lines of backticks."
     if "\t" in near:
         return "YAML allows no tabs here: use spaces."
     if "escape" in problem:
