@@ -108,7 +108,8 @@ def a_thaw_that_ddp_would_not_average_is_refused(folder):
 
 
 def fsdp2_equals_one_process_with_one_collective_for_the_norms(folder):
-    for keys in ({}, {"optimizer": "lars"}, {"optimizer": "lamb"}, {"trust": {"coefficient": 1}}):
+    trusted = [{"trust": {"coefficient": 1}}, {"optimizer": "rmsprop", "trust": True}]
+    for keys in ({}, {"optimizer": "lars"}, {"optimizer": "lamb"}, *trusted):
         plan, model = PLAN.replace(**keys), sharded(Net())
         optimizer = lrplan.torch.optimizer(model, plan)
         train_half(model, optimizer, range(6))

@@ -19,6 +19,9 @@ PLANS = [
     BASE.replace(optimizer={"sgd": {"momentum": 0.9, "nesterov": True}}, trust={"offset": 1}),
     BASE.replace(optimizer="lamb", rules=EXEMPT),
     BASE.replace(optimizer="adamw", trust={"coefficient": 0.1}),
+    BASE.replace(optimizer="amsgrad", trust=True),
+    BASE.replace(optimizer="rmsprop", trust=True),
+    BASE.replace(optimizer={"rmsprop": {"momentum": 0.5}}, lr=0.01, trust=True, rules=EXEMPT),
 ]
 each_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: str(plan.optimizer))
 

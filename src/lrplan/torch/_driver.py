@@ -28,7 +28,7 @@ from lrplan.torch._refusals import (
     check_plan_suits,
     check_tensors_are_in_use,
 )
-from lrplan.torch._updates import LayerwiseUpdate, adam_directly
+from lrplan.torch._updates import LayerwiseUpdate, adam_directly, needs_own_rmsprop
 
 
 class Driver(Binding):
@@ -212,10 +212,12 @@ class Driver(Binding):
         def own_step(optimizer: Optimizer) -> None:
             if self.stock is Lamb:
                 self.layerwise.lamb(optimizer, batches())
-            else:
+            elif self.stock is torch.optim.SGD:
                 self.layerwise.sgd(optimizer, batches(), self.rate_in_momentum)
+            else:
+                self.layerwise.rmsprop(optimizer, batches())
 
-        if self.stock in (Lamb, torch.optim.SGD):
+        if self.stock in (Lamb, torch.optim.SGD) or needs_own_rmsprop(self.stock, self.optimizer):
             Optimizer.profile_hook_step(own_step)(self.optimizer)
         else:
             self.layerwise.around(

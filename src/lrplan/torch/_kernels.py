@@ -19,7 +19,7 @@ from torch import Tensor
 from lrplan._schedules.maths import SCALAR
 from lrplan.torch._algorithms import Group
 from lrplan.torch._layout import conform, is_contiguous
-from lrplan.torch._trust import ONE, Batch, count_adam_step, start_momentum
+from lrplan.torch._trust import ONE, Batch, count_step, start_momentum
 
 _FULL_PRECISION = (torch.float32, torch.float64)
 _SMALLEST_DAMPENED_RATE = 1e-9  # below it, 1 - (1 - rate) is no longer the rate
@@ -139,7 +139,7 @@ def lamb(batch: Batch, scratch: Scratch) -> Iterator[float]:
     """Update the tensors, and give the ratio of each."""
     group, trust, grads = batch.group, batch.trust, [weight.grad for weight in batch.weights]
     rate, decay = float(group["lr"]), group["weight_decay"]
-    count_adam_step(batch)
+    count_step(batch)
     if trust is None:
         _adam(torch._fused_adamw_, group, rate, decay)(batch.weights, grads, *_lists(batch.states))
         yield from itertools.repeat(1.0, len(grads))

@@ -144,12 +144,36 @@ def sgd(batches: Sequence[Batch], rate_in_momentum: bool) -> Ratios:
     return all_ratios
 
 
-def count_adam_step(batch: Batch) -> None:
+def rmsprop(batches: Sequence[Batch]) -> Ratios:
+    all_ratios = gradient_ratios(batches)
+    for batch, ratios in zip(batches, all_ratios, strict=True):
+        group, (weights, grads) = batch.group, batch.shards()
+        count_step(
+            batch, ("square_avg", "momentum_buffer") if group["momentum"] else ("square_avg",)
+        )
+        steps = list(torch._foreach_add(grads, weights, alpha=group["weight_decay"]))
+        squares = batch.moments("square_avg")
+        torch._foreach_mul_(squares, group["alpha"])
+        torch._foreach_addcmul_(squares, steps, steps, 1 - group["alpha"])
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, group["eps"])
+        torch._foreach_div_(steps, roots)
+        if group["momentum"]:
+            buffers = batch.moments("momentum_buffer")
+            torch._foreach_mul_(buffers, group["momentum"])
+            torch._foreach_add_(buffers, steps)
+            torch._foreach_copy_(steps, buffers)
+        _scale_(steps, group["lr"], ratios)
+        torch._foreach_sub_(weights, steps)
+    return all_ratios
+
+
+def count_step(batch: Batch, moments: Sequence[str] = ("exp_avg", "exp_avg_sq")) -> None:
+    """Count an update for each tensor, and give it these moments at its first."""
     for weight, state in zip(batch.weights, batch.states, strict=True):
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
+            state.update({key: torch.zeros_like(weight) for key in moments})
         elif not state["step"].is_cpu:  # a trainer moved it; on the host, reading it costs nothing
             state["step"] = state["step"].cpu()
     torch._foreach_add_([state["step"] for state in batch.states], ONE, alpha=1)
@@ -173,7 +197,7 @@ def lamb(batches: Sequence[Batch]) -> Ratios:
 
 
 def _adamw_updates(batch: Batch) -> list[Tensor]:
-    count_adam_step(batch)
+    count_step(batch)
     (beta1, beta2), (weights, grads) = batch.group["betas"], batch.shards()
     means, squares = batch.moments("exp_avg"), batch.moments("exp_avg_sq")
     counts = [float(state["step"]) for state in batch.states]

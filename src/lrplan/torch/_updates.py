@@ -37,6 +37,14 @@ def adam_directly(stock: type, optimizer: Optimizer) -> bool:
     return True
 
 
+def needs_own_rmsprop(stock: type, optimizer: Optimizer) -> bool:
+    """The stock step takes no rate on the device, so it would wait for each ratio."""
+    groups = optimizer.param_groups
+    if stock is not torch.optim.RMSprop or any(g["centered"] or g["capturable"] for g in groups):
+        return False
+    return not all(works_tensor_by_tensor(weight) for g in groups for weight in g["params"])
+
+
 class LayerwiseUpdate:
     def __init__(self) -> None:
         self.ratios: dict[str, float | Tensor] = {}
@@ -73,6 +81,11 @@ class LayerwiseUpdate:
     @torch.no_grad()
     def lamb(self, optimizer: Optimizer, batches: list[Batch]) -> None:
         self._each(batches, lambda batch: _kernels.lamb(batch, self._scratch), _trust.lamb)
+        _keep_new_states(optimizer, batches)
+
+    @torch.no_grad()
+    def rmsprop(self, optimizer: Optimizer, batches: list[Batch]) -> None:
+        self._record(batches, _trust.rmsprop(batches))
         _keep_new_states(optimizer, batches)
 
     def around(self, optimizer: Optimizer, batches: list[Batch], step: Callable[[], Any]) -> None:
