@@ -122,10 +122,10 @@ def _names_a_table(text: str) -> bool:
     return bool(_TABLE.search(text)) and not _PROJECTION.search(text)
 
 
-def kind_in_layer(layer_types: Iterable[str], name: str, shape: Sequence[int]) -> str:
-    """The kind of a parameter that a layer holds, given the names of its class and base classes."""
+def kind_in_layer(layer: object, name: str, shape: Sequence[int]) -> str:
+    """The kind of a parameter that a layer holds, from the names of its class and base classes."""
     leaf = name.rpartition(".")[2]
-    for layer_type in layer_types:
+    for layer_type in (base.__name__ for base in type(layer).__mro__):
         if re.search(r"Norm(?:alization)?(?:\d[dD]|Gated|Base|Act\w*)?$", layer_type):
             return "norm"
         if re.fullmatch(r"Embed(?:ding(?:Bag)?)?", layer_type) and "bias" not in leaf:

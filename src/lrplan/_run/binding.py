@@ -9,8 +9,8 @@ from lrplan._run.timeline import Timeline
 class Binding:
     """The base class stands for no framework."""
 
-    def approve(self, era: Era, step: int) -> None:
-        """Raise if the framework cannot go on from `step` in this era."""
+    def approve(self, era: Era) -> None:
+        """Raise if the framework cannot go on in this era."""
 
     def pull(self, line: Timeline) -> None:
         """Bring the count up to date, where the framework keeps it."""

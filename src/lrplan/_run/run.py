@@ -231,7 +231,7 @@ class Run:
         era = line.era
         if groups := era.split_for(adjustment.match):
             era = era.regrouped(groups)
-            self._binding.approve(era, line.step)
+            self._binding.approve(era)
         for index in era.selection(adjustment.match):
             if not 1e-100 < era.groups[index].factor * adjustment.factor < 1e100:
                 raise PlanError(
@@ -280,6 +280,10 @@ class Run:
         line.given = self._timeline.given
         return line, news
 
+    def _begun_at(self, step: int) -> Timeline:
+        """What this run would be after `step` updates of which nothing else is known."""
+        return Timeline([first_era(self._in_hand, self._model)], self._timeline.given, step)
+
     def _joined_by(self, model: Model) -> None:
         """Go on under the same plan with other parameters."""
         line = self._line
@@ -287,7 +291,7 @@ class Run:
         self._model = model
 
     def _adopt(self, line: Timeline) -> None:
-        self._binding.approve(line.era, line.step)
+        self._binding.approve(line.era)
         self._timeline = line
         self._binding.push()
 
@@ -323,9 +327,10 @@ class Run:
         return f"<Run at update {self.step:,}{of}, with {groups} group{'s' * (groups != 1)}>"
 
 
-def announce(news: str) -> None:
-    if news:
-        warn(news, PlanChanged)
+def announce(*news: str) -> None:
+    """One warning with all that is not empty, if anything is."""
+    if any(news):
+        warn("\n  ".join(filter(None, news)), PlanChanged)
 
 
 def _positive(value: Any, key: str) -> float:

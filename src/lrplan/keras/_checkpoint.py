@@ -52,13 +52,12 @@ def load(optimizer: Any, store: Any) -> None:
     loaded = by_name.unflatten(optimizer.run, text, store)
     optimizer.run._adopt(loaded.line)
     per_update = optimizer.gradient_accumulation_steps or 1
-    pending, news = int(np.array(store["pending"])), loaded.news
+    pending, dropped = int(np.array(store["pending"])), ""
     if pending >= per_update:
-        dropped = f"{pending} accumulated micro-batches are dropped"
-        pending, news = 0, "\n  ".join(filter(None, [news, dropped]))
+        pending, dropped = 0, f"{pending} accumulated micro-batches are dropped"
     for name, key, slot in _slots(optimizer):
         saved = loaded.moments.get(name, {}).get(key) if pending or key != _ACCUMULATED else None
         slot.assign(ops.zeros_like(slot.value) if saved is None else np.array(saved))
     optimizer._counts.assign([loaded.counts.get(name, 0) for name in optimizer._link.names])
     optimizer._iterations.assign(loaded.line.step * per_update + pending)
-    announce(news)
+    announce(loaded.news, dropped)

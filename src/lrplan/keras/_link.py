@@ -34,7 +34,7 @@ class Link(Binding):
         line.step = int(self.optimizer._step.numpy())
         self.optimizer.run._notice_overrun()
 
-    def approve(self, era: Era, step: int) -> None:
+    def approve(self, era: Era) -> None:
         if updates.moment_names(era.brief.plan.optimizer) != self.optimizer._keys:
             raise PlanError(
                 "momentum cannot be added to or taken from a Keras optimizer that is built",

@@ -37,8 +37,7 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
         automatic = re.fullmatch(r"variable(_\d+)?", variable.name)
         stem = attributes.get(id(variable), "variable") if automatic else variable.name
         name = prefix + _numbered(stem, taken)
-        types = (base.__name__ for base in type(layer).__mro__)
-        yield name, variable, kind_in_layer(types, name, variable.shape)
+        yield name, variable, kind_in_layer(layer, name, variable.shape)
     children = [child for child in layer._layers if child.weights]
     unnamed = [child for child in children if not _was_named(child) and id(child) not in attributes]
     for child in children:

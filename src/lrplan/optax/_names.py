@@ -89,4 +89,4 @@ def _kind(name: str, shape: tuple[int, ...], holder: Any, names: dict[str, None]
     is_norm = layer and f"{layer}.scale" in names and f"{layer}.kernel" not in names
     if is_norm and leaf in ("scale", "bias") and len(shape) == 1:
         return "norm"
-    return kind_in_layer((base.__name__ for base in type(holder).__mro__), name, shape)
+    return kind_in_layer(holder, name, shape)

@@ -71,7 +71,7 @@ def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     if node and np.shape(unboxed(node["ratio"])) == blank.ratio.shape and not news:
         state = state._replace(ratio=replaced(blank.ratio, unboxed(node["ratio"])))
     fresh, losses = _saved.wrappers_carried(fresh, saved, line.step)
-    announce("\n  ".join(filter(None, [news, *losses])))
+    announce(news, *losses)
     return with_state(fresh, state)
 
 

@@ -39,8 +39,7 @@ def _walk(name: str, part: Any, holder: Any = None) -> Iterator[tuple[str, Any, 
     if isinstance(part, paddle.Tensor):
         # Batch norm keeps its running statistics as parameters.
         if not name.endswith(("._mean", "._variance")):
-            types = (base.__name__ for base in type(holder).__mro__)
-            yield name, part, kind_in_layer(types, name, part.shape)
+            yield name, part, kind_in_layer(holder, name, part.shape)
         return
     children = part if isinstance(part, Mapping) else {**part._parameters, **part._sub_layers}
     for segment, child in children.items():

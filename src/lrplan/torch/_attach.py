@@ -86,7 +86,6 @@ def attach(
     run._timeline.step = _count(optimizer) if step is None else whole_step(step)
     driver = Driver(run, Groups(optimizer, names), Modules(parts))
     driver.plan_defaults = defaults
-    driver.approve(run._timeline.era, run.step)
     if watch:
         driver.watch()
     _tidy(optimizer)

@@ -55,6 +55,7 @@ class Driver(Binding):
         self._frozen: list[int] = []
         self._refreeze_at = 0.0
         self._written_for = 0
+        self.approve(run._timeline.era)  # before anything has changed the optimizer
 
     def start(self) -> None:
         self.run._binding = self
@@ -65,9 +66,8 @@ class Driver(Binding):
         assert file
         self.edits = AgreedEdits(Watcher(file))
 
-    def entries(self) -> dict[str, Entry]:
+    def _entries(self, held: Mapping[str, Entry]) -> dict[str, Entry]:
         """The tensors in the groups, each with its layers if the model still holds it."""
-        held = self.modules.entries()
         return {
             name: held[name]
             if name in held and held[name].tensor is tensor
@@ -75,12 +75,12 @@ class Driver(Binding):
             for name, tensor in self.groups.named_tensors()
         }
 
-    def approve(self, era: Era, step: int) -> None:
+    def approve(self, era: Era) -> None:
         check_plan_suits(self.stock, self.optimizer.param_groups[0], era)
-        self._check_thaws(era)
+        self._check_thaws(era, self.modules.entries())
 
-    def _check_thaws(self, era: Era) -> None:
-        entries = self.entries()
+    def _check_thaws(self, era: Era, held: Mapping[str, Entry]) -> None:
+        entries = self._entries(held)
         thawing = (g.names for g in era.groups if g.track.settings.thaw is not None)
         _freezing.check_thaws_are_averaged(entries[n] for ns in thawing for n in ns if n in entries)
 
@@ -134,7 +134,8 @@ class Driver(Binding):
         may_skip = 0 < len(self._frozen) < len(planned) and not _freezing.needs_input_gradients(
             part for _, part in self.modules.parts() if isinstance(part, torch.nn.Module)
         )
-        entries, held = self.entries(), self.modules.entries()
+        held = self.modules.entries()
+        entries = self._entries(held)
         for group in planned:
             for_good = group.track.settings.thaw is None
             for entry in map(entries.__getitem__, group.names):
@@ -255,7 +256,7 @@ class Driver(Binding):
         held = self.modules.entries()
         check_tensors_are_in_use(self.groups, held, era, step)
         self.modules.left_out = {n: held[n].tensor for n in self.groups.left_out if n in held}
-        self._check_thaws(era)
+        self._check_thaws(era, held)
         self._inspected = True
 
     def _notice_unfreezing(self) -> None:

@@ -98,7 +98,8 @@ def _cycled(batches: Iterable[Any]) -> Iterator[Any]:
     given = 0
     while True:
         before = given
-        for given, batch in enumerate(batches, given + 1):  # noqa: B007, B020
+        for batch in batches:
+            given += 1
             yield batch
         if not given:
             raise PlanError("there are no batches", "Pass a DataLoader, or a list of batches.")

@@ -98,7 +98,6 @@ def _blank(stock: type) -> Any:
 
 def govern(driver: Driver) -> Governed:
     optimizer: Any = driver.optimizer
-    driver.approve(driver.run._timeline.era, driver.run.step)
     vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.__class__ = _governed(driver.stock)
     optimizer._lrplan = driver

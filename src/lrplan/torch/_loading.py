@@ -13,7 +13,7 @@ from lrplan._errors import PlanError, quote, some
 from lrplan._parameters.param import without_wrappers
 from lrplan._run import stored
 from lrplan._run.run import announce
-from lrplan._run.takeover import algorithm_of, first_era
+from lrplan._run.takeover import algorithm_of
 from lrplan._run.timeline import Timeline
 from lrplan.torch import _dummy, _stock
 from lrplan.torch._algorithms import SHAPED_LIKE_THE_WEIGHT, STATE_KEYS
@@ -51,6 +51,7 @@ def load(driver: Driver, saved: Any) -> None:
         if is_real(state)
     }
     running: list[str] = []
+    lost = ""
     if record is None:
         line, news = _stock.take_over(driver, groups, names, moments)
     else:
@@ -60,7 +61,7 @@ def load(driver: Driver, saved: Any) -> None:
             for name in record["stateless"]:
                 moments.pop(name, None)
             line, news = driver.run._resumed(past)
-            news = "\n  ".join(filter(None, [news, _lost(past, line, record, moments)]))
+            lost = _lost(past, line, record, moments)
         elif NAMES_KEY in saved:
             raise stored.damaged(f"its moments are of update {count:,}, its plan of {past.step:,}")
         else:
@@ -68,14 +69,14 @@ def load(driver: Driver, saved: Any) -> None:
     by_name = line.era.model.by_name
     moments = {by_name[name].name: state for name, state in moments.items() if name in by_name}
     _check_fit(driver, line, moments)
-    driver.approve(line.era, line.step)
+    driver.approve(line.era)
     _install(driver, saved, moments)
     driver.primed = False
     driver.loads += 1
     driver.run._timeline = line
     driver.rewrite()
     _restore_running_keys(driver, groups, names, running)
-    announce(news)
+    announce(news, lost)
 
 
 def _groups_of(saved: Any) -> list[Mapping[str, Any]]:
@@ -184,9 +185,7 @@ def _lost(past: Timeline, line: Timeline, record: Any, moments: Any) -> str:
 
 
 def _without_history(driver: Driver, count: int) -> tuple[Timeline, str]:
-    run = driver.run
-    line = Timeline([first_era(run._in_hand, run._model)], run._timeline.given, count)
-    return line, (
+    return driver.run._begun_at(count), (
         f"the checkpoint gave its count, {count:,} updates, but not its plan and history: earlier "
         f"adjustments and restarts are lost. {_LOAD_OPTIONS}"
     )

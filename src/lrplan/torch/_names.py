@@ -74,8 +74,7 @@ def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Entry]:
             if holder is None:
                 entry.kinds.append(guess_kind(name, tensor.shape))
             else:
-                types = (each.__name__ for each in type(holder).__mro__)
-                entry.kinds.append(kind_in_layer(types, name, tensor.shape))
+                entry.kinds.append(kind_in_layer(holder, name, tensor.shape))
                 entry.holders.append((holder, attribute))
     entries = {entry.names[0]: entry for entry in by_tensor.values()}
     if len(entries) < len(by_tensor):

@@ -7,7 +7,6 @@ from typing import Any
 
 from lrplan._errors import PlanError, some
 from lrplan._run.differences import adopted
-from lrplan._run.takeover import first_era
 from lrplan._run.timeline import Timeline
 from lrplan.torch._algorithms import plan_name
 from lrplan.torch._driver import Driver
@@ -68,7 +67,7 @@ def take_over(
     if step is None and (moments or mine == "sgd"):
         reason = "this checkpoint does not say how many updates were applied"
         raise PlanError(reason, _BY_ATTACH.format(", step=..."))
-    line = Timeline([first_era(run._in_hand, run._model)], run._timeline.given, step or 0)
+    line = run._begun_at(step or 0)
     had = {
         names[key]: None if group["lr"] is None else float(group["lr"])
         for group in groups
