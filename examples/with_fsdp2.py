@@ -26,7 +26,7 @@ optimizer = lrplan.torch.optimizer(model, PLAN, total=200)  # after sharding
 
 if (folder / ".metadata").exists():
     weights, state = get_state_dict(model, optimizer, options=OPTIONS)
-    partial = dcp.DefaultLoadPlanner(allow_partial_load=True)  # frozen layers have no moments
+    partial = dcp.DefaultLoadPlanner(allow_partial_load=True)  # in case the plan has changed
     dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder, planner=partial)
     set_state_dict(
         model, optimizer, model_state_dict=weights, optim_state_dict=state, options=OPTIONS
