@@ -20,12 +20,25 @@ WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_mo
 
 @dataclass(frozen=True, init=False, slots=True)
 class Param:
-    """A parameter, without its numbers. A kind left out is taken from name and shape.
+    """A parameter of a model, without its numbers: what the rules of a plan select from.
 
-    `aliases` are the other names of a tied parameter; `frozen` means frozen by the user.
+    The bindings make these from a model. Make them yourself to build a `Run` with no framework.
 
-    >>> Param("blocks.0.norm1.bias", (8,)).kind
-    'norm'
+    Args:
+        name: The dotted name that patterns match, such as `blocks.0.norm1.bias`.
+        shape: The size of each dimension.
+        kind: `norm`, `bias`, `embedding`, `matrix` or `vector`. If left out, it is taken from
+            the name and the shape.
+        aliases: The other names of a tied parameter.
+        frozen: Whether the model itself froze it, as `requires_grad=False` does.
+
+    Raises:
+        PlanError: If the name is empty, a size is not a whole number of 0 or more, or the kind
+            is unknown.
+
+    Examples:
+        >>> Param("blocks.0.norm1.bias", (8,)).kind
+        'norm'
     """
 
     name: str
