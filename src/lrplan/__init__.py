@@ -6,7 +6,7 @@ The bindings are `lrplan.torch`, `lrplan.optax`, `lrplan.keras` and `lrplan.padd
 
 from collections.abc import Callable as _Callable
 
-from lrplan import compat
+from lrplan import compat  # it also registers its schedules, so that files may name them
 from lrplan._errors import PlanChanged, PlanError
 from lrplan._parameters.param import Param
 from lrplan._plan.plan import Plan, load

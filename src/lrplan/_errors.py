@@ -15,7 +15,24 @@ KeyPath = tuple[str | int, ...]
 
 
 class PlanError(ValueError):
-    """A mistake in a plan, or a request that cannot be honoured. The message gives the fix."""
+    """A mistake in a plan, or a request that cannot be honoured. The message gives the fix.
+
+    It is a `ValueError`. For a plan that came from a file, the message begins with the file and the
+    line.
+
+    Args:
+        reason: What is wrong.
+        fix: How to put it right.
+        path: The keys and list indices that lead to the mistake, from the top of the plan.
+
+    Examples:
+        >>> try:
+        ...     Plan(lr=1e-3, total="10%")
+        ... except PlanError as error:
+        ...     print(error)
+        total: "10%" would be a share of itself
+          Write a number of updates, or "3 epochs", "1e6 samples" or "2e9 tokens".
+    """
 
     def __init__(self, reason: str, fix: str = "", path: KeyPath = ()) -> None:
         super().__init__(reason)
@@ -31,7 +48,11 @@ class PlanError(ValueError):
 
 
 class PlanChanged(UserWarning):
-    """A run goes on under another plan, or with other parameters, than it had."""
+    """The warning that a run goes on under another plan, or with other parameters, than it had.
+
+    It says what differs, with the rates before and after. To stop a job instead, call
+    `warnings.simplefilter("error", lrplan.PlanChanged)`.
+    """
 
 
 @contextmanager

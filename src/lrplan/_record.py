@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from inspect import Parameter, Signature, formatannotation
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -15,6 +17,7 @@ from pydantic import (
     ValidationError,
     WithJsonSchema,
 )
+from pydantic._internal._model_construction import ModelMetaclass
 
 from lrplan._errors import KeyPath, PlanError, nearest, quote
 
@@ -83,10 +86,10 @@ ONE_OR_MORE = BeforeValidator(_as_list)
 
 
 class ParsedBy:
-    """Marks a field that one function reads, with the JSON Schema of what it accepts."""
+    """Marks a field that one function reads. What that accepts is `schema`, or in Python `hint`."""
 
-    def __init__(self, parse: Callable[[Any], Any], schema: dict[str, Any]) -> None:
-        self._parts = (PlainValidator(parse), WithJsonSchema(schema))
+    def __init__(self, parse: Callable[[Any], Any], schema: dict[str, Any], hint: str = "") -> None:
+        self._parts, self.hint = (PlainValidator(parse), WithJsonSchema(schema)), hint
 
     __is_annotated_types_grouped_metadata__ = True
 
@@ -98,7 +101,42 @@ class Immutable(PlanError, AttributeError):
     """What Python's own frozen objects raise, too."""
 
 
-class Record(BaseModel):
+def _hint(annotation: Any) -> str:
+    """What a caller may give for a field of this type."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        hint = "".join(part.hint for part in parts if isinstance(part, ParsedBy)) or _hint(parts[0])
+        return f"{_hint(get_args(parts[0])[0])} | {hint}" if ONE_OR_MORE in parts else hint
+    if origin in (Union, UnionType):
+        return " | ".join(map(_hint, parts)).replace("NoneType", "None")
+    if isinstance(origin, type):
+        name, parts = ("list", parts[:1]) if parts[1:] == (...,) else (origin.__name__, parts)
+        return f"{name}[{', '.join(map(_hint, parts))}]"
+    return formatannotation(annotation, getattr(annotation, "__module__", None))
+
+
+class _OwnHelp(ModelMetaclass):
+    """Shows `help` and `inspect` a record's own arguments and members, in place of pydantic's."""
+
+    def _signature(cls: Any) -> Signature:
+        parameters, positional = [], getattr(cls, "_positional", ())
+        for key in dict.fromkeys([*positional, *cls.model_fields]):
+            field, keyword = cls.model_fields[key], key not in positional
+            kind = Parameter.KEYWORD_ONLY if keyword else Parameter.POSITIONAL_OR_KEYWORD
+            given = spell(field.default_factory() if field.default_factory else field.default)
+            default = Parameter.empty if field.is_required() else given
+            hint = _hint(field.rebuild_annotation())
+            parameters.append(Parameter(key, kind, default=default, annotation=hint))
+        # Unlike in a `def`, a required argument may follow an optional `length`.
+        return Signature(parameters, __validate_parameters__=False)
+
+    __signature__ = property(_signature, lambda cls, pydantics_own: None)
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in {*super().__dir__()} - {*dir(BaseModel)} if name[0] != "_"]
+
+
+class Record(BaseModel, metaclass=_OwnHelp):
     """Compares by value, remembers which keys were written, and raises only `PlanError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)

@@ -55,6 +55,18 @@ def check_momentum(value: float) -> float:
 
 
 class Sgd(Optimizer):
+    """Stochastic gradient descent. Weight decay is added to the gradient.
+
+    Args:
+        momentum: The share of the velocity that is kept at each update, below 1. A number, or a
+            schedule of absolute values.
+        dampening: The share of each gradient that is left out of the velocity. It does not go with
+            `nesterov` or `rate_in_momentum`.
+        nesterov: Whether to use Nesterov's momentum, which needs a `momentum` above 0.
+        rate_in_momentum: Whether the rate multiplies the gradient before it enters the velocity, as
+            in Caffe, Caffe2 and MXNet: `v = momentum v + rate g; w -= v`.
+    """
+
     name = "sgd"
 
     momentum: Amount = 0.0
@@ -76,6 +88,8 @@ class Sgd(Optimizer):
 
 
 class Lars(Sgd):
+    """SGD with `trust` on, a `momentum` of 0.9 and `rate_in_momentum`."""
+
     name = "lars"
 
     momentum: Amount = 0.9
@@ -83,6 +97,15 @@ class Lars(Sgd):
 
 
 class Adam(Optimizer):
+    """Adam. Weight decay is added to the gradient.
+
+    Args:
+        beta1: The share of the average gradient that is kept at each update, below 1. A number, or
+            a schedule of absolute values.
+        beta2: The share of the average squared gradient that is kept at each update, below 1.
+        eps: What is added to the denominator, to keep it above 0.
+    """
+
     name = "adam"
 
     beta1: Amount = 0.9
@@ -91,20 +114,35 @@ class Adam(Optimizer):
 
 
 class Amsgrad(Adam):
+    """Adam with the highest average squared gradient so far. Decay is added to the gradient."""
+
     name = "amsgrad"
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
     name = "adamw"
 
 
 class Lamb(Adam):
+    """AdamW with each tensor's update `r`, decay included, multiplied by `|w| / |r|`."""
+
     name = "lamb"
 
     eps: NonNegative = 1e-6
 
 
 class RmsProp(Optimizer):
+    """RMSprop. Weight decay is added to the gradient.
+
+    Args:
+        alpha: The share of the average squared gradient that is kept at each update, below 1.
+        eps: What is added to the denominator, to keep it above 0.
+        momentum: The share of the velocity that is kept at each update, below 1. A number, or a
+            schedule of absolute values.
+    """
+
     name = "rmsprop"
 
     alpha: _Fraction = 0.99
@@ -115,7 +153,7 @@ class RmsProp(Optimizer):
 OPTIMIZERS = {each.name: each for each in (Sgd, Adam, Amsgrad, AdamW, RmsProp, Lars, Lamb)}
 
 
-def _parse(spec: Any) -> Optimizer:
+def _parse(spec: object) -> Optimizer:
     if isinstance(spec, Optimizer):
         return spec
     named = {spec: None} if isinstance(spec, str) else spec
@@ -137,4 +175,4 @@ def _parse(spec: Any) -> Optimizer:
         return OPTIMIZERS[name.strip().lower()](**options or {})
 
 
-OptimizerSpec = Annotated[Optimizer, ParsedBy(_parse, {"$use": "optimizer"})]
+OptimizerSpec = Annotated[Optimizer, ParsedBy(_parse, {"$use": "optimizer"}, "str | dict")]

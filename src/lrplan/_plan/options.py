@@ -13,7 +13,7 @@ from lrplan._parameters.patterns import Patterns
 from lrplan._record import Count, NonNegative, ParsedBy, Positive, Record, number
 
 
-def _lower(value: Any) -> Any:
+def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -21,6 +21,17 @@ ANY_CASE = BeforeValidator(_lower)
 
 
 class Trust(Record):
+    """Multiplies each tensor's rate by `coefficient |w| / (|g| + (weight_decay + offset) |w|)`.
+
+    Args:
+        coefficient: The factor on the ratio of the norms. Not under lamb.
+        offset: What is added to the weight decay in the denominator. Not under lamb.
+        min: The lowest trust ratio. Lower ones are raised to it.
+        max: The highest trust ratio. Higher ones are cut to it.
+        decay_in_gradient: Whether the denominator is `|g + weight_decay w| + offset |w|` instead.
+            Not under lamb.
+    """
+
     coefficient: Positive = 0.001
     offset: NonNegative = 0.0
     min: NonNegative = 0.0
@@ -39,6 +50,17 @@ class Trust(Record):
 
 
 class LayerDecay(Record):
+    """Lowers the peak with each block, from the head towards the input.
+
+    Args:
+        factor: The ratio of each block's peak to that of the next, above 0 and at most 1. What
+            follows the last block keeps the whole peak.
+        layers: Patterns for the blocks, like `blocks.*`, or `*` for a flat Sequential. If left out,
+            they are found from the structure of the names.
+        before: Patterns for parameters that feed the blocks, and so get the lowest peak.
+        after: Patterns for parameters that follow the blocks, and so keep the whole peak.
+    """
+
     factor: Annotated[Positive, Field(le=1)]
     layers: Patterns | None = None
     before: Patterns | None = None
@@ -49,6 +71,18 @@ class LayerDecay(Record):
 
 
 class Plateau(Record):
+    """Cuts all rates when the metric given to `run.observe` stops improving.
+
+    Args:
+        factor: What each cut multiplies the rates by, between 0 and 1.
+        patience: How many observations without improvement are borne. The next one brings a cut.
+        mode: `min` if a lower metric is better, `max` if a higher one is.
+        threshold: The gain that an improvement must exceed, as a share of the size of the best
+            value.
+        cooldown: How many observations after a cut do not count against `patience`.
+        min_scale: The floor of all cuts together, as a share of the planned rate.
+    """
+
     factor: Annotated[Positive, Field(lt=1)] = 0.1
     patience: Count = 10
     mode: Annotated[Literal["min", "max"], ANY_CASE] = "min"
@@ -59,10 +93,10 @@ class Plateau(Record):
     _advice = {"min_lr": "Write `min_scale`: the lowest share of the planned rate."}
 
 
-def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[Any], Any]:
+def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[object], object]:
     """A parser for a key that takes options, or true for the defaults, or false."""
 
-    def parse(value: Any) -> Any:
+    def parse(value: object) -> Record | Literal[False] | None:
         if isinstance(value, record):
             return value
         if isinstance(value, dict):
@@ -79,18 +113,17 @@ def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[Any],
     return parse
 
 
-def _parse_layer_decay(value: Any) -> LayerDecay:
+def _parse_layer_decay(value: object) -> LayerDecay:
     if isinstance(value, LayerDecay):
         return value
     return LayerDecay(**value) if isinstance(value, dict) else LayerDecay(factor=value)
 
 
-def _either(simple: str, record: type[Record]) -> dict[str, Any]:
-    return {"anyOf": [{"type": simple}, {"$use": record.__name__}]}
+def _either(simple: str, record: type[Record], parse: Callable[[object], object]) -> ParsedBy:
+    short = {"type": {"bool": "boolean", "float": "number"}[simple]}
+    return ParsedBy(parse, {"anyOf": [short, {"$use": record.__name__}]}, f"{simple} | dict")
 
 
-TrustSpec = Annotated[
-    Trust | Literal[False], ParsedBy(_switch(Trust, False), _either("boolean", Trust))
-]
-PlateauSpec = Annotated[Plateau, ParsedBy(_switch(Plateau, None), _either("boolean", Plateau))]
-LayerDecaySpec = Annotated[LayerDecay, ParsedBy(_parse_layer_decay, _either("number", LayerDecay))]
+TrustSpec = Annotated[Trust | Literal[False], _either("bool", Trust, _switch(Trust, False))]
+PlateauSpec = Annotated[Plateau, _either("bool", Plateau, _switch(Plateau, None))]
+LayerDecaySpec = Annotated[LayerDecay, _either("float", LayerDecay, _parse_layer_decay)]

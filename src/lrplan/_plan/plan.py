@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
-import lrplan.compat  # noqa: F401 - it registers the schedules that files may name
 from lrplan._errors import PlanError, quote, within
 from lrplan._plan.files import PlanFile, write
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
@@ -26,11 +25,45 @@ _AN_OPTION = "That is an option of the optimizer, as in `optimizer: {sgd: {momen
 
 
 class Plan(Record):
-    """Which learning rate every parameter gets at every update. Its keys are a plan file's.
+    """Which learning rate every parameter gets at every update.
 
-    >>> plan = Plan(lr=1e-3, schedule=[warmup("5%"), cosine()])
-    >>> plan.replace(lr=1e-4).to_dict()
-    {'lr': 0.0001, 'schedule': [{'warmup': '5%'}, 'cosine']}
+    A plan is immutable, and equal by value. Its arguments are the keys of a plan file, and each
+    also takes what a file would hold: `"1e-3"`, `"cosine"`, `{"warmup": 500}`. None leaves a key
+    out. `Phases` stands for one phase or a list of them.
+
+    Args:
+        optimizer: A name, or a name with options: `{sgd: {momentum: 0.9}}`. The names are sgd,
+            adam, amsgrad, adamw, rmsprop, lars and lamb.
+        lr: The peak learning rate. Or a schedule of absolute rates, which rules out `schedule` and
+            a rule's `lr`.
+        weight_decay: A number, or a schedule of absolute values. It is decoupled under adamw and
+            lamb, and otherwise added to the gradient.
+        total: The length of the whole run from update 0, in updates, epochs, samples or tokens. If
+            it is also passed as an argument beside the plan, the two must agree.
+        schedule: A phase or a list of phases, whose curve multiplies every peak. If left out, the
+            curve is 1 throughout.
+        layer_decay: The factor by which the peak falls with each block, from the head towards the
+            input. Or its options: `factor`, `layers`, `before` and `after`.
+        trust: Whether each tensor's rate is multiplied by a trust ratio, as in LARS. Or its
+            options: `coefficient`, `offset`, `min`, `max` and `decay_in_gradient`. If left out, it
+            is on only under lars and lamb.
+        rules: Settings for some of the parameters. Each setting of a parameter comes from the first
+            rule that selects the parameter and has that setting.
+        plateau: Whether all rates are cut when the metric given to `run.observe` stops improving.
+            Or its options: `factor`, `patience`, `mode`, `threshold`, `cooldown` and `min_scale`.
+        on_change: How this plan takes over a run that had another. `follow` reads its curve at the
+            current step, `continue` scales the curve to pass through the current rates, and
+            `restart` begins it again in what is left of `total`.
+        blend: The length over which, after a change, rates move in a straight line from where they
+            were to this plan's.
+
+    Raises:
+        PlanError: If a key is unknown, a value is invalid, or two values do not go together.
+
+    Examples:
+        >>> plan = Plan(lr=1e-3, schedule=[warmup("5%"), cosine()])
+        >>> plan.replace(lr=1e-4).to_dict()
+        {'lr': 0.0001, 'schedule': [{'warmup': '5%'}, 'cosine']}
     """
 
     optimizer: OptimizerSpec = Field(default_factory=AdamW)
@@ -56,19 +89,46 @@ class Plan(Record):
         **dict.fromkeys(("momentum", "betas", "beta1", "beta2", "eps", "nesterov"), _AN_OPTION),
     }
 
-    def __init__(self, /, **keys: Any) -> None:
+    def __init__(self, /, **keys: Any) -> None:  # or a type checker may refuse lr="1e-3"
         super().__init__(**keys)
 
     def replace(self, **keys: Any) -> Plan:
-        """A plan with these keys changed. None puts a key back to its default."""
+        """A copy of the plan with some keys changed.
+
+        Args:
+            **keys: Any arguments of `Plan`. Each replaces the whole value of its key, and None puts
+                a key back to its default.
+
+        Raises:
+            PlanError: If the result is not a valid plan.
+
+        Examples:
+            >>> Plan(lr=1e-3, total=100).replace(lr=1e-4, total=None)
+            Plan(lr=0.0001)
+        """
         return Plan(**{**self._written(), **keys})
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that were written, as plain data that `load` takes back."""
+        """The keys that were written, as plain data that `load` takes back.
+
+        Examples:
+            >>> Plan(lr="1e-3", schedule=cosine(to=0.1)).to_dict()
+            {'lr': 0.001, 'schedule': {'cosine': {'to': 0.1}}}
+        """
         return {key: value for key, value in self._spelled().items() if value is not None}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as YAML, JSON or TOML, by the ending of the file's name."""
+        """Write the keys of `to_dict` to a file that `load` reads back.
+
+        A file that is already there is replaced in one move, so no reader sees half of it.
+
+        Args:
+            path: Where to write. Its ending gives the format: .yaml, .yml, .json or .toml.
+
+        Raises:
+            PlanError: If the name has another ending.
+            OSError: If the file cannot be written.
+        """
         write(path, self.to_dict())
 
     def _check(self) -> None:
@@ -102,7 +162,7 @@ class Plan(Record):
                 ("schedule",),
             )
 
-    def _check_trust(self, trust: Any) -> None:
+    def _check_trust(self, trust: TrustSpec | None) -> None:
         if trust and self.optimizer.name == "lamb":
             for key in sorted(trust.model_fields_set - {"min", "max"}):
                 raise PlanError("has no effect under lamb", "Keep `min` and `max`.", ("trust", key))
@@ -124,10 +184,19 @@ PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load(source: PlanSource) -> Plan:
-    """A plan from a YAML, JSON or TOML file, or from any mapping.
+    """A plan from a file or a mapping. Reading a file never imports or runs code.
 
-    >>> load({"lr": "1e-3", "optimizer": "SGD"})
-    Plan(optimizer='sgd', lr=0.001)
+    Args:
+        source: The path of a .yaml, .yml, .json or .toml file, or any mapping with the keys of
+            `Plan`, such as a Hydra config. A `Plan` is returned as it is.
+
+    Raises:
+        PlanError: If the file cannot be read, or the plan has a mistake. The message gives the line
+            and the fix.
+
+    Examples:
+        >>> load({"lr": "1e-3", "optimizer": "SGD"})
+        Plan(optimizer='sgd', lr=0.001)
     """
     return load_with(source, {})
 
@@ -150,7 +219,7 @@ def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Pla
     return plan
 
 
-def _check_no_selector_is_empty(rules: Any) -> None:
+def _check_no_selector_is_empty(rules: object) -> None:
     """Other keys may be left empty, but these would then select every parameter."""
     for index, rule in enumerate(rules if isinstance(rules, list) else [rules]):
         for key in ("match", "regex", "kind"):

@@ -26,7 +26,7 @@ ROWS = {
 }
 
 
-def _parse_kind(value: Any) -> str:
+def _parse_kind(value: object) -> str:
     kind = str(value).strip().lower()
     if kind not in KINDS:
         fix = f"{nearest(kind, KINDS)}The kinds are: {', '.join(KINDS)}."
@@ -34,7 +34,7 @@ def _parse_kind(value: Any) -> str:
     return kind
 
 
-def _parse_regex(value: Any) -> str:
+def _parse_regex(value: object) -> str:
     if not isinstance(value, str) or not value:
         raise PlanError(f"{quote(value)} is not a regular expression", "Write one, in quotes.")
     try:
@@ -51,8 +51,43 @@ _Kind = Annotated[str, ParsedBy(_parse_kind, {"enum": list(KINDS)})]
 class Rule(Record):
     """Selectors, all of which must hold, and the settings of the parameters that they select.
 
-    >>> Rule(match="backbone", lr_mult=0.1)
-    Rule(match='backbone', lr_mult=0.1)
+    With no selector a rule selects everything. Each setting is settled on its own, by the first
+    rule that has it, so rules for different settings combine and two `lr_mult`s never multiply.
+    `lr` and `lr_mult` count as one setting, as do `weight_decay` and `wd_mult`, and `frozen` and
+    `frozen_until`.
+
+    Args:
+        name: The label of the rule's groups. Differently named rules never share a group.
+        match: Selects by a pattern, or by any of a list. A pattern matches whole dot-separated
+            segments anywhere in a name: `layer.1`, `^conv1`, `*_proj`, `encoder.**.bias`,
+            `{q,k,v}_proj`, `layer.{0..5}`.
+        regex: Selects the names in which `re.search` finds this regular expression.
+        kind: Selects one kind, or any of a list: `norm` (all of a normalisation layer), `bias`
+            (other biases), `embedding` (tables, position and class tokens), `matrix` (the rest with
+            two or more dimensions) and `vector` (the rest).
+        exclude: Patterns that a name must not match.
+        optional: Whether the rule, and each of its patterns, may match nothing. Otherwise that is a
+            mistake.
+        lr: The peak rate, in place of the plan's. Layer decay still multiplies it.
+        lr_mult: A factor on the plan's `lr`. Layer decay still multiplies the result.
+        weight_decay: The weight decay, in place of the plan's: a number, or a schedule of absolute
+            values.
+        wd_mult: A factor on the plan's `weight_decay`. 0 turns decay off.
+        schedule: Phases in place of the plan's. They begin when the parameter thaws, and their
+            percentages are of the rest of the run.
+        frozen: Whether the parameters stay bit-identical, with no decay and no optimizer state
+            advancing. False exempts them from a later rule that freezes.
+        frozen_until: The first update that moves the parameters, as a length from update 0.
+        trust: Trust options, merged over the plan's. True turns trust ratios on for these
+            parameters, and false exempts them.
+
+    Raises:
+        PlanError: If a key is unknown, a value is invalid, both keys of one setting are given, or
+            the rule has neither a setting nor a name.
+
+    Examples:
+        >>> Rule(match="backbone", lr_mult=0.1)
+        Rule(match='backbone', lr_mult=0.1)
     """
 
     name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
@@ -77,7 +112,7 @@ class Rule(Record):
         "optimizer": "A plan has one optimizer; give that part of the model a plan of its own.",
     }
 
-    def __init__(self, /, **keys: Any) -> None:
+    def __init__(self, /, **keys: Any) -> None:  # or a type checker may refuse lr="1e-3"
         super().__init__(**keys)
 
     def _check(self) -> None:

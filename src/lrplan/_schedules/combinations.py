@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -16,12 +16,12 @@ from lrplan._schedules.layout import fit
 from lrplan._schedules.phase import Phase, Phases, parse_amount
 
 
-def _parse_operand(spec: Any) -> Phases:
+def _parse_operand(spec: object) -> Phases:
     amount = parse_amount(spec)
     return amount if isinstance(amount, Phases) else Phases([Hold(start=amount)])
 
 
-_Operand = Annotated[Phases, ParsedBy(_parse_operand, {"$use": "amount"})]
+_Operand = Annotated[Phases, ParsedBy(_parse_operand, {"$use": "amount"}, "float | Phases")]
 
 
 class Combination(Phase):
@@ -42,10 +42,19 @@ class Combination(Phase):
 
 
 class Product(Combination, called="product"):
-    """`product(length, of)`: the schedules multiplied together.
+    """Schedules multiplied together.
 
-    >>> schedule(product(of=[linear(10), linear(10)]))(5)
-    0.25
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        of: The factors: schedules or numbers. Only the first begins where the phase before ended.
+
+    Raises:
+        PlanError: If `of` is missing or empty, or an argument is unknown or invalid.
+
+    Examples:
+        >>> schedule(product(of=[linear(10), linear(10)]))(5)
+        0.25
     """
 
     def _fit_operands(self, frame: Frame, level: float | None) -> list[Curve]:
@@ -71,24 +80,51 @@ class Product(Combination, called="product"):
 
 
 class Maximum(Combination, called="maximum"):
-    """`maximum(length, of)`: the highest of the schedules. A number is a floor.
+    """The highest of several schedules at each update.
 
-    >>> schedule(maximum(of=[linear(10), 0.3]))(9)
-    0.3
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        of: The schedules. A number among them is a floor.
+
+    Raises:
+        PlanError: If `of` is missing or empty, or an argument is unknown or invalid.
+
+    Examples:
+        >>> schedule(maximum(of=[linear(10), 0.3]))(9)
+        0.3
     """
 
 
 class Minimum(Combination, called="minimum"):
-    """`minimum(length, of)`: the lowest of the schedules. A number is a ceiling.
+    """The lowest of several schedules at each update.
 
-    >>> schedule(minimum(of=[linear(10), 0.3]))(1)
-    0.3
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        of: The schedules. A number among them is a ceiling.
+
+    Raises:
+        PlanError: If `of` is missing or empty, or an argument is unknown or invalid.
+
+    Examples:
+        >>> schedule(minimum(of=[linear(10), 0.3]))(1)
+        0.3
     """
 
 
 class Plus(Combination, called="plus"):
-    """`plus(length, of)`: the schedules added together. A number is an offset.
+    """Schedules added together.
 
-    >>> schedule(plus(of=[linear(10), 0.25]))(5)
-    0.75
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        of: The schedules. A number among them is an offset.
+
+    Raises:
+        PlanError: If `of` is missing or empty, or an argument is unknown or invalid.
+
+    Examples:
+        >>> schedule(plus(of=[linear(10), 0.25]))(5)
+        0.75
     """

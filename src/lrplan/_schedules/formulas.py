@@ -16,11 +16,22 @@ from lrplan._schedules.phase import Formula, Phase, Schedule, missing_level
 
 
 class Warmup(Formula, called="warmup"):
-    """`warmup(length, to=1)`: a straight rise whose first update already moves the weights.
+    """A straight rise whose first update already moves the weights.
 
-    >>> rate = schedule(warmup(4))
-    >>> [rate(s) for s in range(5)]
-    [0.25, 0.5, 0.75, 1.0, 1.0]
+    It rises from 0, or from where the phase before ended, and its last update is at `to`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`.
+        to: The value at which it ends. It must be given where values are absolute, as under `lr`.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> rate = schedule(warmup(4))
+        >>> [rate(s) for s in range(5)]
+        [0.25, 0.5, 0.75, 1.0, 1.0]
     """
 
     to: NonNegative = 1.0
@@ -55,6 +66,7 @@ class Decay(Schedule):
         raise NotImplementedError
 
     def covered(self, done: Number, left: Number, xp: Math) -> Number:
+        """The share of the way that lies behind."""
         return 1 - self.remaining(done, left, xp)
 
     def value(self, u: Number, xp: Math) -> Number:
@@ -67,11 +79,22 @@ class Decay(Schedule):
 
 
 class Linear(Decay, called="linear"):
-    """`linear(length, start, to=0)`: a straight line.
+    """A straight line from `start` to `to`.
 
-    >>> rate = schedule(linear(), total=4)
-    >>> [rate(s) for s in range(6)]
-    [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        to: The value at which it ends.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> rate = schedule(linear(), total=4)
+        >>> [rate(s) for s in range(6)]
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     def remaining(self, done: Number, left: Number, xp: Math) -> Number:
@@ -82,11 +105,25 @@ class Linear(Decay, called="linear"):
 
 
 class Cosine(Decay, called="cosine"):
-    """`cosine(length, start, to=0)`: half a cosine wave.
+    """Half a cosine wave from `start` to `to`.
 
-    >>> rate = schedule(cosine(100, to=0.1))
-    >>> [round(rate(s), 3) for s in (0, 50, 100, 500)]
-    [1.0, 0.55, 0.1, 0.1]
+    With `x` the share of the phase that has passed, its value is `to + (start - to) (1 + cos(pi x))
+    / 2`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        to: The value at which it ends.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> rate = schedule(cosine(100, to=0.1))
+        >>> [round(rate(s), 3) for s in (0, 50, 100, 500)]
+        [1.0, 0.55, 0.1, 0.1]
     """
 
     def remaining(self, done: Number, left: Number, xp: Math) -> Number:
@@ -102,10 +139,24 @@ def half_wave(left: Number, xp: Math) -> Number:
 
 
 class Polynomial(Decay, called="polynomial"):
-    """`polynomial(length, start, to=0, power=1)`: `(1 - x)^power` of the way remains.
+    """A polynomial from `start` to `to`.
 
-    >>> schedule(polynomial(10, power=2))(5)
-    0.25
+    With `x` the share of the phase that has passed, its value is `to + (start - to) (1 - x)^power`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        to: The value at which it ends.
+        power: The exponent, above 0. At 1 the line is straight; above 1 it is steepest at first.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> schedule(polynomial(10, power=2))(5)
+        0.25
     """
 
     power: Positive = 1.0
@@ -117,10 +168,24 @@ class Polynomial(Decay, called="polynomial"):
 
 
 class Cooldown(Decay, called="cooldown"):
-    """`cooldown(length, start, to=0, power=0.5)`: `1 - x^power` of the way remains.
+    """A fall from `start` to `to`, by default along one minus a square root.
 
-    >>> schedule(cooldown(100))(25)
-    0.5
+    With `x` the share of the phase that has passed, its value is `to + (start - to) (1 - x^power)`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        to: The value at which it ends.
+        power: The exponent, above 0. At 1 the line is straight; below 1 it is steepest at first.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> schedule(cooldown(100))(25)
+        0.5
     """
 
     power: Positive = 0.5
@@ -133,10 +198,20 @@ class Cooldown(Decay, called="cooldown"):
 
 
 class Hold(Schedule, called="hold"):
-    """`hold(length, start)`: no change.
+    """A constant value.
 
-    >>> schedule([linear(2, to=0.5), hold()])(1000)
-    0.5
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        start: The value. If left out, where the phase before ended. With none before, it is 1, or
+            must be given where values are absolute, as under `lr`.
+
+    Raises:
+        PlanError: If an argument is unknown or out of range.
+
+    Examples:
+        >>> schedule([linear(2, to=0.5), hold()])(1000)
+        0.5
     """
 
     _positional = ("length", "start")
@@ -153,6 +228,7 @@ class Stepped(Schedule):
     staircase: bool = False
 
     def periods(self, u: Number) -> Number:
+        """How many times `every` has passed in `u` updates."""
         return u // self.every if self.staircase else u / self.every
 
     def _stair_width(self) -> int | None:
@@ -160,11 +236,27 @@ class Stepped(Schedule):
 
 
 class Exponential(Stepped, called="exponential"):
-    """`exponential(length, start, factor, every=1, staircase=False)`: `start factor^(u/every)`.
+    """A value that is multiplied by `factor` in each period.
 
-    >>> rate = schedule(exponential(factor=0.5, every=10, staircase=True))
-    >>> [rate(s) for s in (9, 10, 25)]
-    [1.0, 0.5, 0.25]
+    After `u` updates of the phase, its value is `start factor^(u / every)`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        factor: What the value is multiplied by in each period.
+        every: The length of a period.
+        staircase: Whether the value moves only after each whole period, rather than at every
+            update.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range.
+
+    Examples:
+        >>> rate = schedule(exponential(factor=0.5, every=10, staircase=True))
+        >>> [rate(s) for s in (9, 10, 25)]
+        [1.0, 0.5, 0.25]
     """
 
     _positional = ("length", "start", "factor", "every", "staircase")
@@ -174,12 +266,27 @@ class Exponential(Stepped, called="exponential"):
 
 
 class InverseTime(Stepped, called="inverse_time"):
-    """`inverse_time(length, start, factor, every=1, power=1, staircase=False)`.
+    """A value that falls with the inverse of the time.
 
-    Its value is `start (1 + factor u/every)^-power`.
+    After `u` updates of the phase, its value is `start (1 + factor u / every)^-power`.
 
-    >>> schedule(inverse_time(factor=1, every=10))(30)
-    0.25
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        factor: What each period adds to the divisor, which begins at 1.
+        every: The length of a period.
+        power: The exponent of the divisor.
+        staircase: Whether the value moves only after each whole period, rather than at every
+            update.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range.
+
+    Examples:
+        >>> schedule(inverse_time(factor=1, every=10))(30)
+        0.25
     """
 
     power: NonNegative = 1.0
@@ -191,10 +298,24 @@ class InverseTime(Stepped, called="inverse_time"):
 
 
 class Rsqrt(Schedule, called="rsqrt"):
-    """`rsqrt(length, start, timescale)`: `start / sqrt(1 + u/timescale)`.
+    """A value that falls with the inverse square root of the time.
 
-    >>> schedule(rsqrt(timescale=100))(300)
-    0.5
+    After `u` updates of the phase, its value is `start / sqrt(1 + u / timescale)`.
+
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+        timescale: The length after which the value is `start / sqrt(2)`. The warmup's length is the
+            usual choice.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range.
+
+    Examples:
+        >>> schedule(rsqrt(timescale=100))(300)
+        0.5
     """
 
     timescale: Period
@@ -206,13 +327,23 @@ class Rsqrt(Schedule, called="rsqrt"):
 
 
 class Piecewise(Phase, called="piecewise"):
-    """`piecewise(length, boundaries, values)`: `values[i]` once i boundaries are reached.
+    """Constant values that change at given points.
 
-    Boundaries count from the beginning of the list of phases.
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        boundaries: The lengths at which the next value takes over, earliest first. They count from
+            the beginning of the list of phases, not of this phase.
+        values: The value before the first boundary, and then one from each boundary on.
 
-    >>> rate = schedule([warmup(5), piecewise(boundaries=[30], values=[1, 0.1])])
-    >>> [rate(s) for s in (29, 30)]
-    [1.0, 0.1]
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or there is not one more
+            value than boundaries.
+
+    Examples:
+        >>> rate = schedule([warmup(5), piecewise(boundaries=[30], values=[1, 0.1])])
+        >>> [rate(s) for s in (29, 30)]
+        [1.0, 0.1]
     """
 
     boundaries: tuple[Length, ...]

@@ -25,11 +25,27 @@ def schedule(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
 ) -> Callable[[Any], Any]:
-    """A function of the step, which may be an int, a NumPy array or a JAX tracer.
+    """A schedule on its own, as a function of the step.
 
-    >>> rate = schedule([{"warmup": "20%"}, "linear"], total=10)
-    >>> [rate(s) for s in (0, 1, 6, 10)]
-    [0.5, 1.0, 0.5, 0.0]
+    Args:
+        spec: A phase or a list of phases, as objects or as a plan file writes them.
+        total: The length of the run. Percentages need it, as does a phase that takes what is left.
+        updates_per_epoch: How many updates make an epoch, for lengths in epochs.
+        samples_per_update: How many samples an update consumes, for lengths in samples.
+        tokens_per_update: How many tokens an update consumes, for lengths in tokens.
+
+    Returns:
+        A function of the step, counted from 0. It takes an int, a NumPy array or a JAX tracer, so
+        it is also an Optax schedule.
+
+    Raises:
+        PlanError: If a phase is invalid, a length needs a total or a unit that is not given, or the
+            phases take more than `total`.
+
+    Examples:
+        >>> rate = schedule([{"warmup": "20%"}, "linear"], total=10)
+        >>> [rate(s) for s in (0, 1, 6, 10)]
+        [0.5, 1.0, 0.5, 0.0]
     """
     phases = parse_schedule(plain(spec))
     units = Units(

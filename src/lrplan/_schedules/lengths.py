@@ -36,7 +36,7 @@ class Span:
         return str(self._spelled())
 
 
-def parse_length(value: Any) -> Span:
+def parse_length(value: object) -> Span:
     if isinstance(value, Span):
         return value
     written = quote(value) if isinstance(value, int | float) else value
@@ -56,14 +56,14 @@ def parse_length(value: Any) -> Span:
     return Span(amount, unit)
 
 
-def parse_period(value: Any) -> Span:
+def parse_period(value: object) -> Span:
     span = parse_length(value)
     if span.amount == 0:
         raise PlanError(f"{span} is too short", "Give at least one update.")
     return span
 
 
-def parse_total(value: Any) -> Span:
+def parse_total(value: object) -> Span:
     span = parse_period(value)
     if span.unit == PERCENT:
         raise PlanError(
@@ -75,6 +75,12 @@ def parse_total(value: Any) -> Span:
 
 _SCHEMA = {"$use": "length"}
 # Each holds a Span, until a phase is fitted into a run and gets whole updates in its place.
-Length = Annotated[Any, ParsedBy(parse_length, _SCHEMA)]
-Period = Annotated[Any, ParsedBy(parse_period, _SCHEMA)]
-Total = Annotated[Any, ParsedBy(parse_total, _SCHEMA)]
+Length = Annotated[Any, ParsedBy(parse_length, _SCHEMA, "Length")]
+Length.__doc__ = """A stretch of a run. In your own `Schedule`, annotate a field with it.
+
+It is written as a whole number of updates, or as `"10%"` (of `total`), `"3 epochs"`,
+`"1e6 samples"` or `"2e9 tokens"`. In `Schedule.value` it has become an int: the nearest whole
+number of updates.
+"""
+Period = Annotated[Any, ParsedBy(parse_period, _SCHEMA, "Length")]
+Total = Annotated[Any, ParsedBy(parse_total, _SCHEMA, "Length")]

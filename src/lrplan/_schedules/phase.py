@@ -83,7 +83,23 @@ class Formula(Phase):
     """A phase that is one formula of the updates since it began."""
 
     def value(self, u: Number, xp: Math) -> Number:
-        """The value `u` updates into the phase, `u` being an int, an array or a tracer."""
+        """The value of the curve, `u` updates into the phase.
+
+        Here `self.start` is where the phase begins, and every `Length` is in whole updates.
+        `self.length` is None if the phase comes last and was given none.
+
+        Args:
+            u: The updates since the phase began, from 0: an int, a NumPy array or a JAX tracer.
+            xp: Functions that serve all three, as operators do: `where`, `minimum`, `maximum`,
+                `float`, `floor`, `sin`, `cos`, `exp`, `expm1`, `log`, `log1p`, `sqrt`, and
+                `geometric(base, exponent)` for a power that stays precise in float32.
+
+        Returns:
+            A finite value of 0 or more, for each element of `u`.
+
+        Raises:
+            PlanError: If the class gives no formula of its own.
+        """
         raise PlanError(
             f"{self._name} has no formula", "Give the class a method value(self, u, xp)."
         )
@@ -114,18 +130,30 @@ class Formula(Phase):
 
 
 class Schedule(Formula):
-    """A curve of your own: declare its fields, and write `value`.
+    """The base class of a curve of your own: declare its fields, and write `value`.
 
-    In `value`, `self.start` is where the phase begins, and every `Length` is in whole updates.
-    `self.length` is None when the phase comes last and was given none.
+    Once imported, it works in plan files under its dotted name, which is `called=` or else
+    `module.Class`. It must also be imported to load a checkpoint that used it. Its fields are
+    passed by keyword, and an `Args:` section in its docstring describes them in the JSON Schema.
 
-    >>> class Sawtooth(Schedule, called="example.sawtooth"):
-    ...     period: Length
-    ...     def value(self, u, xp):
-    ...         return self.start * (1 - (u % self.period) / self.period)
-    >>> rate = schedule({"example.sawtooth": {"period": "4%"}}, total=100)
-    >>> [rate(s) for s in range(5)]
-    [1.0, 0.75, 0.5, 0.25, 1.0]
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
+            is left of `total`, or as the last phase goes on for ever.
+        start: The value at which it begins. If left out, where the phase before ended. With none
+            before, it is 1, or must be given where values are absolute, as under `lr`.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or invalid. Also when a subclass is defined,
+            if its name has no dot or begins with caffe, caffe2, lrplan, mxnet or paddle.
+
+    Examples:
+        >>> class Sawtooth(Schedule, called="example.sawtooth"):
+        ...     period: Length
+        ...     def value(self, u, xp):
+        ...         return self.start * (1 - (u % self.period) / self.period)
+        >>> rate = schedule({"example.sawtooth": {"period": "4%"}}, total=100)
+        >>> [rate(s) for s in range(5)]
+        [1.0, 0.75, 0.5, 0.25, 1.0]
     """
 
     model_config = ConfigDict(validate_default=True)
@@ -188,7 +216,7 @@ class Phases(tuple[Phase, ...]):
 _FORMS = "Write a phase as `cosine`, `{warmup: 500}` or `{cosine: {to: 0.1}}`."
 
 
-def parse_schedule(spec: Any) -> Phases:
+def parse_schedule(spec: object) -> Phases:
     if not isinstance(spec, list):
         return Phases([_parse_phase(spec)])
     if not spec:
@@ -200,7 +228,7 @@ def parse_schedule(spec: Any) -> Phases:
     return Phases(phases)
 
 
-def _parse_phase(spec: Any) -> Phase:
+def _parse_phase(spec: object) -> Phase:
     if isinstance(spec, Phase):
         return spec
     if isinstance(spec, type) and issubclass(spec, Phase):
@@ -242,7 +270,7 @@ def _is_ours(phase: type[Phase]) -> bool:
     return phase.__module__.split(".")[0] == "lrplan"
 
 
-def parse_amount(spec: Any) -> float | Phases:
+def parse_amount(spec: object) -> float | Phases:
     """A number of 0 or more, or a schedule of such numbers."""
     named = isinstance(spec, str) and spec.strip()[:1].isalpha() and spec.lower() not in _NO_NAMES
     if named or isinstance(spec, list | dict | Phase) or callable(spec):
@@ -254,6 +282,5 @@ def parse_amount(spec: Any) -> float | Phases:
 
 
 _NO_NAMES = ("nan", "inf")
-_SCHEMA = {"$use": "schedule"}
-PhaseList = Annotated[Phases, ParsedBy(parse_schedule, _SCHEMA)]
-Amount = Annotated[float | Phases, ParsedBy(parse_amount, {"$use": "amount"})]
+PhaseList = Annotated[Phases, ParsedBy(parse_schedule, {"$use": "schedule"}, "Phases")]
+Amount = Annotated[float | Phases, ParsedBy(parse_amount, {"$use": "amount"}, "float | Phases")]

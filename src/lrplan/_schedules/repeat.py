@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 from lrplan._errors import PlanError, within
 from lrplan._record import NonNegative, Positive, PositiveCount, Record
@@ -21,13 +20,28 @@ _BEYOND_ANY_RUN = 2**40
 
 
 class Repeat(Phase, called="repeat"):
-    """`repeat(length, phases, times, stretch=1, shrink=1)`: restarts.
+    """Restarts: a cycle of phases, over and over.
 
-    Cycle k has its lengths times `stretch^k` and its values times `shrink^k`.
+    Cycle k begins as cycle 0 did, with its lengths times `stretch^k` and its values times
+    `shrink^k`.
 
-    >>> rate = schedule(repeat(phases=linear(2), stretch=2, shrink=0.5))
-    >>> [rate(s) for s in range(7)]
-    [1.0, 0.5, 0.5, 0.375, 0.25, 0.125, 0.25]
+    Args:
+        length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it lasts for
+            its `times` cycles. Failing that it takes what is left of `total`, or as the last phase
+            goes on for ever.
+        phases: One cycle: a phase or a list of phases.
+        times: The number of cycles, after which the last value holds. If a phase of the cycle has
+            no length, this many cycles share the repeat's length, or what is left of `total`.
+        stretch: How many times as long each cycle is as the one before.
+        shrink: How many times as high each cycle is as the one before.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range.
+
+    Examples:
+        >>> rate = schedule(repeat(phases=linear(2), stretch=2, shrink=0.5))
+        >>> [rate(s) for s in range(7)]
+        [1.0, 0.5, 0.5, 0.375, 0.25, 0.125, 0.25]
     """
 
     phases: PhaseList
@@ -135,7 +149,7 @@ class Repeat(Phase, called="repeat"):
         return min(units)
 
 
-def _spans_in(value: Any) -> Iterator[Span]:
+def _spans_in(value: object) -> Iterator[Span]:
     if isinstance(value, Span):
         yield value
     elif isinstance(value, Record | tuple):

@@ -19,11 +19,32 @@ _POLICIES = dict.fromkeys(["fixed", "step", "exp", "inv", "multistep", "poly", "
 
 
 class _Solver(Recipe, called="caffe.solver"):
-    """The rate fields of a `solver.prototxt`. As there, a policy ignores those it does not use.
+    """The rate fields of Caffe's `solver.prototxt`, as a plan's `lr`.
 
-    >>> rate = schedule(solver(base_lr=0.1, lr_policy="step", stepsize=10, gamma=0.5))
-    >>> rate(9), rate(10)
-    (0.1, 0.05)
+    The counter `t` is 0 at the first update. As in Caffe, a policy ignores the fields that it does
+    not use.
+
+    Args:
+        base_lr: The rate that the policy multiplies.
+        lr_policy: The multiplier: `fixed` is 1, `step` is `gamma^floor(t / stepsize)`, `exp` is
+            `gamma^t`, `inv` is `(1 + gamma t)^-power`, `multistep` is times `gamma` at each
+            `stepvalue`, `poly` is `(1 - t / max_iter)^power`, and `sigmoid` is `1 / (1 + exp(-gamma
+            (t - stepsize)))`.
+        gamma: The factor of `step`, `multistep` and `exp`, or the steepness of `inv` and `sigmoid`.
+        power: The exponent of `inv` and `poly`.
+        stepsize: The updates between the drops of `step`, or the midpoint of `sigmoid`.
+        stepvalue: The updates at which `multistep` drops.
+        max_iter: The update at which `poly` reaches 0.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(solver(base_lr=0.1, lr_policy="step", stepsize=10, gamma=0.5))
+        >>> rate(9), rate(10)
+        (0.1, 0.05)
     """
 
     base_lr: NonNegative

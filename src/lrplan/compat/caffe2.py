@@ -25,11 +25,73 @@ class _Piece(Arguments):
 
 
 class _BuildLr(Recipe, Arguments, called="caffe2.build_lr"):
-    """`build_lr(base_learning_rate, policy="fixed", iter_val=0, **arguments)`.
+    """Caffe2's `build_lr`, as a plan's `lr`.
 
-    >>> rate = schedule(build_lr(0.1, "step", stepsize=10, gamma=0.5))
-    >>> rate(8), rate(9)
-    (0.1, 0.05)
+    The counter `t` is `iter_val + 1` at the first update. An argument that the policy does not use
+    brings a warning.
+
+    Args:
+        base_learning_rate: The rate that the policy multiplies.
+        policy: The shape of the multiplier: `fixed`, `step`, `exp`, `inv` or `poly`, which are
+            Caffe's; or `gate`, `linearWarmup`, `constantWarmup`, `pieceWarmup`, `alter`, `hill`,
+            `slope`, `cyclical`, `cosine`, `constantThenLinearWarmup`, `compositeCyclical`,
+            `compositeCosine` or `composite`.
+        iter_val: The counter before the first update.
+        stepsize: The updates between the drops of `step`, or in half a cycle of `cyclical`.
+        gamma: The factor of `step` and `exp`, or the steepness of `inv` and `hill`: `(1 + gamma
+            t)^-power`.
+        power: The exponent of `inv`, `poly` and `hill`.
+        max_iter: The count at which `poly` reaches 0.
+        num_iter: The count at which `gate` switches, or the warmup of `linearWarmup`,
+            `constantWarmup` and `hill` ends.
+        start_multiplier: The multiplier from which `linearWarmup` and `hill` rise to 1.
+        end_multiplier: The floor of `hill` after its warmup.
+        multiplier: The multiplier of `constantWarmup` before `num_iter`.
+        multiplier_1: The first multiplier of `gate` (by default 1) or `slope` (by default 0).
+        multiplier_2: The second multiplier of `gate` (by default 1) or `slope` (by default 0).
+        num_iter_1: The count at which `slope` leaves `multiplier_1`.
+        num_iter_2: The count at which `slope` reaches `multiplier_2`.
+        m1: The multiplier of `pieceWarmup` before `n1`.
+        m2: The multiplier of `pieceWarmup` from `n1` until `n2`.
+        m3: The multiplier of `pieceWarmup` from `n2` on.
+        n1: The count at which `pieceWarmup` goes from `m1` to `m2`.
+        n2: The count at which `pieceWarmup` goes from `m2` to `m3`.
+        active_period: The updates in each cycle of `alter` with a multiplier of 1.
+        inactive_period: The updates in each cycle of `alter` with a multiplier of 0.
+        active_first: Whether a cycle of `alter` begins with its active period.
+        max_lr: The top rate of `cyclical` (by default 0.005), or the top multiplier of `cosine` (by
+            default 0.5).
+        decay: How many times as high each swing of `cyclical` is as the one before.
+        min_lr: The multiplier at the end of a cycle of `cosine`.
+        period: The updates in the first cycle of `cosine`.
+        t_mult: How many times as long each cycle of `cosine` is as the one before.
+        lr_shrink: How many times as high each cycle of `cosine` is as the one before.
+        start_warmup_multiplier: The multiplier at which `constantThenLinearWarmup`,
+            `compositeCyclical` and `compositeCosine` begin.
+        constant_warmup_num_iter: The updates for which `start_warmup_multiplier` holds.
+        linear_warmup_num_iter: The updates in which `start_warmup_multiplier` then rises to 1.
+        cyclical_max_lr: In `compositeCyclical`, what `max_lr` is in `cyclical`.
+        cyclical_step_size: In `compositeCyclical`, what `stepsize` is in `cyclical`.
+        cyclical_decay: In `compositeCyclical`, what `decay` is in `cyclical`.
+        cosine_min_lr: In `compositeCosine`, what `min_lr` is in `cosine`.
+        cosine_max_lr: In `compositeCosine`, what `max_lr` is in `cosine`.
+        cosine_period: In `compositeCosine`, what `period` is in `cosine`.
+        cosine_t_mult: In `compositeCosine`, what `t_mult` is in `cosine`.
+        cosine_lr_shrink: In `compositeCosine`, what `lr_shrink` is in `cosine`.
+        sub_policy_num_iters: The updates in each piece of `composite`. The last piece never ends.
+        sub_policies: The pieces of `composite`. Write them as Caffe2 does, one key for each
+            argument of each piece: `sub_policy_0_policy`, `sub_policy_0_gamma` and so on, with
+            `sub_policy_0_lr_scale` for a factor on the piece.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(build_lr(0.1, "step", stepsize=10, gamma=0.5))
+        >>> rate(8), rate(9)
+        (0.1, 0.05)
     """
 
     base_learning_rate: NonNegative

@@ -43,11 +43,28 @@ class _Scheduler(Recipe):
 
 
 class _FactorScheduler(_Scheduler, called="mxnet.FactorScheduler"):
-    """The rate times `factor` after every `step` updates, down to `stop_factor_lr`.
+    """MXNet's rate that is multiplied by `factor` after every `step` updates.
 
-    >>> rate = schedule(FactorScheduler(10, 0.5, base_lr=0.1))
-    >>> rate(9), rate(10)
-    (0.1, 0.05)
+    Give it as a plan's `lr`. The counter is 1 at the first update, and includes the warmup.
+
+    Args:
+        step: The updates between drops.
+        factor: What each drop multiplies the rate by, at most 1.
+        stop_factor_lr: The floor of the drops.
+        base_lr: The rate after the warmup, before any decay.
+        warmup_steps: The count at which the warmup ends.
+        warmup_begin_lr: The rate at which the warmup begins, at most `base_lr`.
+        warmup_mode: `linear` rises to `base_lr`, and `constant` stays at `warmup_begin_lr`.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(FactorScheduler(10, 0.5, base_lr=0.1))
+        >>> rate(9), rate(10)
+        (0.1, 0.05)
     """
 
     step: PositiveCount
@@ -65,7 +82,28 @@ class _FactorScheduler(_Scheduler, called="mxnet.FactorScheduler"):
 
 
 class _MultiFactorScheduler(_Scheduler, called="mxnet.MultiFactorScheduler"):
-    """The rate times `factor` once each number of updates in `step` has been applied."""
+    """MXNet's rate that is multiplied by `factor` after given numbers of updates.
+
+    Give it as a plan's `lr`. The counter is 1 at the first update, and includes the warmup.
+
+    Args:
+        step: The numbers of updates after which the rate drops, in rising order.
+        factor: What each drop multiplies the rate by, at most 1.
+        base_lr: The rate after the warmup, before any decay.
+        warmup_steps: The count at which the warmup ends.
+        warmup_begin_lr: The rate at which the warmup begins, at most `base_lr`.
+        warmup_mode: `linear` rises to `base_lr`, and `constant` stays at `warmup_begin_lr`.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(MultiFactorScheduler([10, 30], 0.5, base_lr=0.1))
+        >>> rate(9), rate(10), rate(30)
+        (0.1, 0.05, 0.025)
+    """
 
     step: Annotated[tuple[PositiveCount, ...], Field(min_length=1)]
     factor: _Factor = 1.0
@@ -98,7 +136,28 @@ class _DecayScheduler(_Scheduler):
 
 
 class _PolyScheduler(_DecayScheduler, called="mxnet.PolyScheduler"):
-    """A polynomial from the end of the warmup to `max_update`."""
+    """MXNet's polynomial from the end of the warmup to `max_update`.
+
+    Give it as a plan's `lr`. The counter is 1 at the first update, and includes the warmup.
+
+    Args:
+        max_update: The count at which the rate reaches `final_lr`.
+        base_lr: The rate after the warmup, before any decay.
+        pwr: The exponent of the share of the decay that is left.
+        final_lr: The rate from `max_update` on.
+        warmup_steps: The count at which the warmup ends.
+        warmup_begin_lr: The rate at which the warmup begins, at most `base_lr`.
+        warmup_mode: `linear` rises to `base_lr`, and `constant` stays at `warmup_begin_lr`.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> schedule(PolyScheduler(10, base_lr=1))(4)
+        0.25
+    """
 
     pwr: Real = 2.0
 
@@ -109,7 +168,27 @@ class _PolyScheduler(_DecayScheduler, called="mxnet.PolyScheduler"):
 
 
 class _CosineScheduler(_DecayScheduler, called="mxnet.CosineScheduler"):
-    """Half a cosine wave from the end of the warmup to `max_update`."""
+    """MXNet's half cosine wave from the end of the warmup to `max_update`.
+
+    Give it as a plan's `lr`. The counter is 1 at the first update, and includes the warmup.
+
+    Args:
+        max_update: The count at which the rate reaches `final_lr`.
+        base_lr: The rate after the warmup, before any decay.
+        final_lr: The rate from `max_update` on.
+        warmup_steps: The count at which the warmup ends.
+        warmup_begin_lr: The rate at which the warmup begins, at most `base_lr`.
+        warmup_mode: `linear` rises to `base_lr`, and `constant` stays at `warmup_begin_lr`.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> round(schedule(CosineScheduler(10, base_lr=1))(4), 3)
+        0.5
+    """
 
     _positional = ("max_update", "base_lr", "final_lr", *_WARMUP)
 

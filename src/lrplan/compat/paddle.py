@@ -40,11 +40,25 @@ class _FromRate(Recipe):
 
 
 class _NoamDecay(_FromRate, called="paddle.noam_decay"):
-    """The original Transformer's schedule. Its counter is 1 at the first update.
+    """Paddle's schedule of the original Transformer: a straight rise, then an inverse square root.
 
-    >>> rate = schedule(noam_decay(d_model=64, warmup_steps=4))
-    >>> rate(0), rate(3), rate(15)
-    (0.015625, 0.0625, 0.03125)
+    Give it as a plan's `lr`. The counter `t` is 1 at the first update, and the rate is
+    `learning_rate min(t^-0.5, t warmup_steps^-1.5) / sqrt(d_model)`.
+
+    Args:
+        d_model: The model's width.
+        warmup_steps: The count at which the rate peaks.
+        learning_rate: A factor on the whole curve.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(noam_decay(d_model=64, warmup_steps=4))
+        >>> rate(0), rate(3), rate(15)
+        (0.015625, 0.0625, 0.03125)
     """
 
     d_model: Positive
@@ -71,7 +85,25 @@ class _Stepped(_FromRate):
 
 
 class _ExponentialDecay(_Stepped, called="paddle.exponential_decay"):
-    """`learning_rate * decay_rate^(t/decay_steps)`."""
+    """Paddle's `learning_rate decay_rate^(t / decay_steps)`.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        learning_rate: The rate at the first update.
+        decay_steps: The updates in a period.
+        decay_rate: What the rate is multiplied by in each period.
+        staircase: Whether the rate moves only after each whole period.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> schedule(exponential_decay(0.1, 10, 0.5))(20)
+        0.025
+    """
 
     decay_rate: NonNegative
 
@@ -80,7 +112,25 @@ class _ExponentialDecay(_Stepped, called="paddle.exponential_decay"):
 
 
 class _NaturalExpDecay(_Stepped, called="paddle.natural_exp_decay"):
-    """`learning_rate * exp(-decay_rate * t/decay_steps)`."""
+    """Paddle's `learning_rate exp(-decay_rate t / decay_steps)`.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        learning_rate: The rate at the first update.
+        decay_steps: The updates in a period.
+        decay_rate: What each period takes off the rate's natural logarithm.
+        staircase: Whether the rate moves only after each whole period.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> round(schedule(natural_exp_decay(1, 10, 0.5))(20), 3)
+        0.368
+    """
 
     decay_rate: Annotated[Real, Field(ge=-700)]
 
@@ -91,7 +141,25 @@ class _NaturalExpDecay(_Stepped, called="paddle.natural_exp_decay"):
 
 
 class _InverseTimeDecay(_Stepped, called="paddle.inverse_time_decay"):
-    """`learning_rate / (1 + decay_rate * t/decay_steps)`."""
+    """Paddle's `learning_rate / (1 + decay_rate t / decay_steps)`.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        learning_rate: The rate at the first update.
+        decay_steps: The updates in a period.
+        decay_rate: What each period adds to the divisor.
+        staircase: Whether the rate moves only after each whole period.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> schedule(inverse_time_decay(0.1, 10, 0.5))(20)
+        0.05
+    """
 
     def _curve(self) -> Curve:
         return inverse_time(
@@ -100,7 +168,27 @@ class _InverseTimeDecay(_Stepped, called="paddle.inverse_time_decay"):
 
 
 class _PolynomialDecay(_FromRate, called="paddle.polynomial_decay"):
-    """A polynomial to `end_learning_rate`. With `cycle`, it restarts part of the way up."""
+    """Paddle's polynomial from `learning_rate` to `end_learning_rate`.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        learning_rate: The rate at the first update.
+        decay_steps: The count at which the rate reaches `end_learning_rate`.
+        end_learning_rate: The rate at the end of the decay.
+        power: The exponent of the share of the decay that is left.
+        cycle: Whether the end then moves to the next multiple of `decay_steps`, so that the rate
+            restarts part of the way up. Otherwise the end value holds.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> schedule(polynomial_decay(1, 10, end_learning_rate=0, power=2))(5)
+        0.25
+    """
 
     decay_steps: PositiveCount
     end_learning_rate: NonNegative = 0.0001
@@ -133,7 +221,24 @@ class _RecedingPolynomial(Curve):
 
 
 class _PiecewiseDecay(Recipe, called="paddle.piecewise_decay"):
-    """The value at the first boundary that lies ahead, or else the last value."""
+    """Paddle's constant rates that change at given counts.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        boundaries: The counts at which the next rate takes over.
+        values: The rate before each boundary, and then the one after the last.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(piecewise_decay([10], [0.1, 0.01]))
+        >>> rate(9), rate(10)
+        (0.1, 0.01)
+    """
 
     boundaries: tuple[Real, ...]
     values: tuple[Real, ...]
@@ -151,7 +256,25 @@ class _PiecewiseDecay(Recipe, called="paddle.piecewise_decay"):
 
 
 class _CosineDecay(_FromRate, called="paddle.cosine_decay"):
-    """A cosine that is flat within each epoch, and climbs again after `epochs`."""
+    """Paddle's cosine, which is flat within each epoch and climbs again after `epochs`.
+
+    Give it as a plan's `lr`. The counter `t` is 0 at the first update.
+
+    Args:
+        learning_rate: The rate at the first update.
+        step_each_epoch: The updates in an epoch.
+        epochs: The epochs after which the rate reaches 0.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(cosine_decay(1, step_each_epoch=10, epochs=2))
+        >>> [round(rate(s), 3) for s in (9, 10, 20)]
+        [1.0, 0.5, 0.0]
+    """
 
     step_each_epoch: PositiveCount
     epochs: PositiveCount
@@ -177,7 +300,27 @@ class _EpochWave(Curve):
 
 
 class _LinearLrWarmup(Recipe, called="paddle.linear_lr_warmup"):
-    """A line for `warmup_steps`, then `learning_rate`: a number, or a schedule, not delayed."""
+    """Paddle's straight warmup, in front of a rate or another schedule.
+
+    Give it as a plan's `lr`. The counter is 0 at the first update, or 1 around `noam_decay`.
+
+    Args:
+        learning_rate: What follows the warmup: a number, or a schedule. The warmup hides the
+            beginning of a schedule, and does not delay it.
+        warmup_steps: The count at which the warmup ends.
+        start_lr: The rate at count 0.
+        end_lr: The rate towards which the warmup moves.
+        length: How long it lasts, if other phases follow it. The original has no such argument.
+
+    Raises:
+        PlanError: If an argument is missing, unknown or out of range, or the rate would become
+            negative or NaN.
+
+    Examples:
+        >>> rate = schedule(linear_lr_warmup(0.5, 4, start_lr=0, end_lr=1))
+        >>> [rate(s) for s in range(5)]
+        [0.0, 0.25, 0.5, 0.75, 0.5]
+    """
 
     learning_rate: Amount
     warmup_steps: Whole
