@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -10,10 +12,13 @@ from pydantic.json_schema import GenerateJsonSchema
 from lrplan._plan.optimizers import OPTIMIZERS
 from lrplan._plan.options import LayerDecay, Plateau, Trust
 from lrplan._plan.plan import Plan
+from lrplan._plan.rule import Rule
 from lrplan._record import Record
 from lrplan._schedules.phase import PHASES
 
 _NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?\s*"
+_ARGS = re.compile(r"^Args:\n((?: .*\n?)+)", re.MULTILINE)
+_ARGUMENT = re.compile(r"^ {4}(\w+)(?: \(.*?\))?:(.*(?:\n {5}.*)*)", re.MULTILINE)
 
 
 class _Generator(GenerateJsonSchema):
@@ -37,8 +42,23 @@ def _ref(name: str) -> dict[str, str]:
     return {"$ref": f"#/$defs/{name}"}
 
 
+def _summary(record: type[Record]) -> str:
+    return " ".join((record.__doc__ or "").split("\n\n")[0].split())
+
+
 def schema() -> dict[str, Any]:
-    """The schema, with the curves of your own that have been imported."""
+    """The JSON Schema of plan files, with which an editor completes, checks and explains keys.
+
+    It includes the curves of your own that have been imported. Their descriptions come from the
+    first paragraph and the `Args:` section of their docstrings.
+
+    Returns:
+        Plain data for `json.dump`, in the dialect of 2020-12.
+
+    Examples:
+        >>> schema()["required"]
+        ['lr']
+    """
     definitions: dict[str, Any] = {}
 
     def describe(record: type[Record]) -> dict[str, Any]:
@@ -46,17 +66,24 @@ def schema() -> dict[str, Any]:
             TypeAdapter(record).json_schema(schema_generator=_Generator)
         )
         definitions.update(described.pop("$defs", {}))
-        described["description"] = (record.__doc__ or "").split("\n\n")[0].strip()
-        if described.get("properties", {}).pop("sub_policies", None):
-            described["patternProperties"] = {r"^sub_policy_\d+_": {}}
+        described["description"] = _summary(record)
+        keys = described.get("properties", {})
+        for base in record.__mro__:  # the nearest class that documents a key wins
+            section = "".join(_ARGS.findall(inspect.cleandoc(base.__doc__ or "")))
+            for key, text in _ARGUMENT.findall(section):
+                keys.get(key, {}).setdefault("description", " ".join(text.split()))
+        if pieces := keys.pop("sub_policies", None):
+            any_value = {"description": pieces.get("description", "")}
+            described["patternProperties"] = {r"^sub_policy_\d+_": any_value}
         return described
 
     def named(records: dict[str, Any], *shorthand: Any) -> list[dict[str, Any]]:
         options = {
-            n: {"anyOf": [describe(r), {"type": "null"}, *shorthand]} for n, r in records.items()
+            n: {"description": _summary(r), "anyOf": [describe(r), {"type": "null"}, *shorthand]}
+            for n, r in records.items()
         }
         return [
-            {"enum": list(records)},
+            *({"const": name, "description": _summary(each)} for name, each in records.items()),
             {
                 "type": "object",
                 "properties": options,
@@ -66,7 +93,7 @@ def schema() -> dict[str, Any]:
         ]
 
     plan = describe(Plan)
-    for record in (Trust, LayerDecay, Plateau):
+    for record in (Rule, Trust, LayerDecay, Plateau):
         definitions[record.__name__] = describe(record)
     length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
     phases = {"type": "array", "items": _ref("phase"), "minItems": 1}
@@ -82,7 +109,6 @@ def schema() -> dict[str, Any]:
         "amount": {"anyOf": [number, _ref("schedule")]},
         "optimizer": {"anyOf": named(OPTIMIZERS)},
     }
-    definitions["Rule"]["description"] = "Selectors, all of which must hold, and settings."
     definitions.pop("_Piece", None)
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, **plan, "$defs": definitions | shared}
