@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from lrplan._errors import PlanError, require, warn
 require("transformers", extra="transformers")
 require("torch", extra="transformers")
 
-from transformers import TrainerCallback, TrainerState, TrainingArguments  # noqa: E402
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments  # noqa: E402
 
 import lrplan.torch  # noqa: E402
 from lrplan._plan.plan import Plan, PlanSource, load  # noqa: E402
@@ -96,7 +97,7 @@ def _say_what_is_overridden(trainer: Any, keeps_optimizer: bool) -> None:
     ]
     if trainer.optimizer_cls_and_kwargs:
         overridden.append("optimizer_cls_and_kwargs")
-    for method in ("create_optimizer", "create_scheduler"):
+    for method in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
         if not getattr(type(trainer), method).__module__.startswith("transformers."):
             overridden.append(f"{type(trainer).__name__}.{method}")
     if overridden:
@@ -132,10 +133,12 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         self._supplied: dict[str, Any] | None = None
         self._wants_optimizer, self._loaded = True, False
         self._stock: dict[str, Callable[..., Any]] = {}
+        both = functools.partial(Trainer.create_optimizer_and_scheduler, trainer)
         for name, method in {
             "set_initial_training_values": self._measure,
             "create_optimizer": self._create_optimizer,
             "create_scheduler": self._create_scheduler,
+            "create_optimizer_and_scheduler": both,  # transformers 4 would call a subclass's own
             "_load_optimizer_and_scheduler": self._load,
             "log": self._log,
         }.items():
@@ -164,7 +167,10 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
     def _create_optimizer(self, model: Any = None) -> Any:
         trainer = self.trainer
         if self._supplied is None:
-            self._measure(trainer.args, trainer.get_train_dataloader())
+            wanted = inspect.signature(Trainer.set_initial_training_values).parameters
+            size = trainer.get_total_train_batch_size(trainer.args)
+            more = [size] if "total_train_batch_size" in wanted else []  # as in transformers 4
+            self._measure(trainer.args, trainer.get_train_dataloader(), *more)
         if self._wants_optimizer or trainer.optimizer is None:
             model = trainer.model if model is None else model
             options = {**(self._supplied or {}), **self.arguments, "watch": self.watch}

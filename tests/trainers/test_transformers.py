@@ -82,13 +82,18 @@ def test_resuming_is_exact_and_obeys_a_new_rate_length_and_rules(build, tmp_path
     assert logged(changed)[3:6] == close([0.0625, 0.75, 0.6875])
 
 
-@pytest.mark.parametrize(("optim", "name"), [("adamw_torch", "adamw"), ("sgd", "sgd")])
-def test_a_stock_trainers_checkpoint_is_taken_over(build, tmp_path, optim, name):
+@pytest.mark.parametrize(
+    ("optim", "name", "overridden"),
+    # Below torch 2.8 adamw_torch is the default, and so is not named.
+    [("adamw_torch", "adamw", "learning_rate=0.1"), ("sgd", "sgd", "optim=sgd")],
+)
+def test_a_stock_trainers_checkpoint_is_taken_over(build, tmp_path, optim, name, overridden):
     (stock := build(None, optim=optim, learning_rate=0.1)).train()
-    with one_warning("optim", category=UserWarning):
+    with one_warning(overridden, category=UserWarning):
         ours = build(
             Plan(optimizer=name, lr=0.1, schedule="linear", layer_decay=1),
             optim=optim,
+            learning_rate=0.1,
             save_strategy="no",
         )
     with one_warning("takes over", "update 4"):
@@ -110,6 +115,26 @@ def test_a_count_that_disagrees_is_put_right_or_refused(build, tmp_path):
 def test_overridden_arguments_are_named_once(build):
     with one_warning("learning_rate=0.5", "warmup_steps=2", category=UserWarning):
         build(LINEAR, learning_rate=0.5, warmup_steps=2).train()
+
+
+def test_the_optimizer_can_be_created_before_training(build):
+    trainer = build(LINEAR.replace(optimizer="sgd"))
+    run = lrplan.torch.run_of(trainer.create_optimizer())
+    assert (run.total, run.lr("head", 4)) == (8, close(0.05))
+    trainer.train()
+    assert moved(trainer) == close(0.45, rel=1e-5)
+
+
+def test_a_subclass_that_builds_its_own_optimizer_and_scheduler_is_overridden(build, monkeypatch):
+    def its_own(self, num_training_steps):
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1)
+        self.lr_scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+
+    monkeypatch.setattr(Subclass, "create_optimizer_and_scheduler", its_own)
+    with one_warning("Subclass.create_optimizer_and_scheduler", category=UserWarning):
+        trainer = build(LINEAR.replace(optimizer="sgd"))
+    trainer.train()
+    assert moved(trainer) == close(0.45, rel=1e-5)
 
 
 def test_evaluations_feed_the_plateau(build):
