@@ -43,14 +43,23 @@ def safetensors_header(path: Path) -> dict[str, tuple[str, list[int]]]:
         return {name: (tensor["dtype"], tensor["shape"]) for name, tensor in header.items()}
 
 
+def _safe_torch(path: Path) -> Any:
+    """torch, if its `weights_only` holds against a crafted file."""
+    require("torch", extra="torch")
+    import torch
+
+    if torch.__version__ < "2.10":  # torch compares it as a version, not as text
+        fix = 'Run: pip install "torch>=2.10". For --model, a safetensors file needs no torch.'
+        raise PlanError(f"{path}: torch {torch.__version__} could run code hidden in it", fix)
+    return torch
+
+
 def torch_file(path: Path) -> Any:
     with reading(path, "a torch file"):
         with path.open("rb") as stream:
             if stream.read(2) != b"PK":
                 raise ValueError("it is not the zip archive that torch.save writes")
-        require("torch", extra="torch")
-        import torch
-
+        torch = _safe_torch(path)
         try:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
@@ -89,10 +98,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 def distributed_values(folder: Path, endings: tuple[str, ...]) -> dict[str, Any]:
     """The values of a torch.distributed.checkpoint folder whose keys end in one of `endings`."""
-    require("torch", extra="torch")
-    import torch
-
-    values = {}
+    torch, values = _safe_torch(folder), {}
     with reading(folder, "a distributed checkpoint"), (folder / ".metadata").open("rb") as index:
         for entry, place in _InertUnpickler(index).load().storage_data.items():
             if entry.fqn.endswith(endings):
