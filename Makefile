@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN = .venv/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Where pyenv provides python3.10, PYENV_VERSION makes it choose its latest 3.10.
+OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
+OLDEST = .venv-oldest/bin
 
-.PHONY: demo test lint wheel benchmarks pictures
+.PHONY: demo test test-oldest lint wheel benchmarks pictures
 
 demo: .venv/for-demo
 	$(BIN)/python examples/finetune.py
@@ -10,6 +13,12 @@ demo: .venv/for-demo
 test: .venv/for-tests
 	$(BIN)/pytest -n 2
 	KERAS_BACKEND=torch $(BIN)/pytest tests/with_keras tests/conformance -k keras
+
+# The cases torch-paddle-* run torch against Paddle's recorded weights.
+test-oldest: .venv-oldest/ready
+	$(OLDEST)/pytest -n 2 -rfEs tests/core tests/with_torch tests/trainers
+	$(OLDEST)/pytest -n 2 -rfEs tests/conformance tests/released \
+		-k "not (optax or keras or paddle) or torch-paddle"
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .
@@ -35,6 +44,17 @@ pictures: .venv/for-tests
 
 .venv/for-tests: .venv/for-demo
 	$(PIP) --editable ".[transformers,lightning,orbax,keras,paddle,plot]" --group dev
+	touch $@
+
+# Each lower bound in pyproject.toml becomes a pin; constraints-oldest.txt pins the rest.
+.venv-oldest/ready: pyproject.toml constraints-oldest.txt
+	@$(OLDEST_PYTHON) -m venv .venv-oldest || \
+		{ echo "This needs Python 3.10. Install it, or set OLDEST_PYTHON to its path." >&2; exit 1; }
+	grep -oE '"[A-Za-z0-9._-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' >.venv-oldest/bounds.txt
+	$(OLDEST)/python -m pip install --quiet "pip>=25.1"
+	$(OLDEST)/python -m pip install --quiet --no-compile \
+		--constraint .venv-oldest/bounds.txt --constraint constraints-oldest.txt \
+		--editable ".[transformers,lightning,plot]" hypothesis omegaconf peft pytest pytest-xdist
 	touch $@
 
 .venv-benchmarks/ready: pyproject.toml benchmarks/requirements.txt

@@ -9,6 +9,7 @@ from lrplan import Plan
 from lrplan.compat.torchreid import init_optimizer
 
 PLAN = Plan(lr=0.01, schedule="linear", rules=[{"match": "head", "lr_mult": 3}])
+needs_muon = pytest.mark.skipif(torch.__version__ < "2.9", reason="Muon came with torch 2.9")
 
 
 class CountsInItsGroups(torch.optim.SGD):
@@ -27,7 +28,7 @@ def matrices(model):
     "build",
     [
         torch.optim.Adafactor,
-        torch.optim.Muon,
+        pytest.param(lambda params: torch.optim.Muon(params), marks=needs_muon, id="Muon"),
         torch.optim.NAdam,
         torch.optim.RAdam,
         lambda params: torch.optim.Adagrad(params),
@@ -153,6 +154,7 @@ def test_what_cannot_obey_is_refused(build, plan, part):
         lrplan.torch.attach(build(model.parameters()), model, {"lr": 1, **plan})
 
 
+@needs_muon
 def test_one_optimizers_state_does_not_load_into_another():
     model = Net()
     muon, adam = (
