@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature, formatannotation
@@ -213,3 +214,17 @@ def spell(value: Any) -> Any:
         return [spell(item) for item in value]
     # JSON has no infinity, and a quoted number reads back as the number.
     return "inf" if value == math.inf else value
+
+
+def flow(value: Any) -> str:
+    """A value on one line, as YAML would take it."""
+    value = spell(value)
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {flow(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(flow, value))}]"
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, str) and value.isprintable():
+        return value
+    return "none" if value is None else json.dumps(value)

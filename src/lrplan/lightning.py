@@ -13,11 +13,11 @@ require("torch", extra="lightning")
 
 import lrplan.torch  # noqa: E402
 from lrplan._plan.plan import PlanSource, load  # noqa: E402
-from lrplan._run.brief import TotalLike  # noqa: E402
-from lrplan.torch._governed import Governed  # noqa: E402
-from lrplan.torch._names import NamedModel  # noqa: E402
-from lrplan.torch._refusals import deepspeed_refused  # noqa: E402
-from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
+from lrplan._run import TotalLike  # noqa: E402
+from lrplan.torch._checkpoints.sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
+from lrplan.torch._checks import deepspeed_refused  # noqa: E402
+from lrplan.torch._optimizer import PlannedOptimizer, binding_of  # noqa: E402
+from lrplan.torch._params.names import NamedModel  # noqa: E402
 
 __all__ = ["optimizer"]
 
@@ -32,10 +32,23 @@ def optimizer(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
-) -> Governed:
+) -> PlannedOptimizer:
     """An optimizer to return from `configure_optimizers`, over the module or its part `model`.
 
     The trainer supplies `total` and the units that are not given, all but tokens.
+
+    Args:
+        module: The LightningModule, that is, `self`.
+        plan: A `Plan`, a mapping or a file's path.
+        model: The part to train, if not the whole module; as `lrplan.torch.optimizer` takes it.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        watch: Whether to follow edits to the plan's file while training.
+
+    Raises:
+        PlanError: If the plan has a mistake, there is no trainer yet, or it uses DeepSpeed.
     """
     plan = load(plan)
     trainer = getattr(module, "_trainer", None)
@@ -72,7 +85,7 @@ def optimizer(
 def _load_checkpoint(strategy: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
     """The strategy's own method, except that we read our optimizers out of a sharded checkpoint."""
     folder, optimizers = Path(strategy.broadcast(path)), strategy.optimizers
-    are_ours = all(isinstance(each, Governed) for each in optimizers)
+    are_ours = all(isinstance(each, PlannedOptimizer) for each in optimizers)
     ours = optimizers if are_ours and is_distributed_checkpoint(folder) else []
     strategy.optimizers = [] if ours else optimizers
     try:
@@ -80,7 +93,7 @@ def _load_checkpoint(strategy: Any, path: Any, *arguments: Any, **keywords: Any)
     finally:
         strategy.optimizers = optimizers
     for index, planned in enumerate(ours):
-        load_sharded(planned, strategy.model, folder, f"optimizer_{index}")
+        load_sharded(binding_of(planned).checkpointer, strategy.model, folder, f"optimizer_{index}")
     return checkpoint
 
 

@@ -18,12 +18,11 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 
 import lrplan.torch  # noqa: E402
 from lrplan._plan.plan import Plan, PlanSource, load  # noqa: E402
-from lrplan._run.brief import TotalLike  # noqa: E402
-from lrplan._run.run import Run  # noqa: E402
-from lrplan.torch._build import check_watchable  # noqa: E402
-from lrplan.torch._governed import driver_of  # noqa: E402
-from lrplan.torch._refusals import deepspeed_refused  # noqa: E402
-from lrplan.torch._sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
+from lrplan._run import Run, TotalLike, controller_of  # noqa: E402
+from lrplan.torch._checkpoints.sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
+from lrplan.torch._checks import deepspeed_refused  # noqa: E402
+from lrplan.torch._optimizer import binding_of  # noqa: E402
+from lrplan.torch._ranks import edits_of  # noqa: E402
 
 __all__ = ["attach"]
 
@@ -58,9 +57,21 @@ def attach(
 
     The trainer supplies `total` and the units that are not given, all but tokens. The run is
     `lrplan.torch.run_of(trainer.optimizer)` once training has begun.
+
+    Args:
+        trainer: A `transformers.Trainer`, or a subclass, that was given no scheduler.
+        plan: A `Plan`, a mapping or a file's path.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        watch: Whether to follow edits to the plan's file while training.
+
+    Raises:
+        PlanError: If the plan has a mistake, or the trainer has a scheduler, DeepSpeed or FSDP1.
     """
     plan = load(plan)
-    check_watchable(plan, watch)
+    edits_of(plan, watch)  # to refuse now what cannot be watched
     _check_supported(trainer)
     given = {
         "total": total,
@@ -111,7 +122,7 @@ class _Reporter:
         self._run = run
 
     def get_last_lr(self) -> list[float]:
-        return [self._run._logs()["learning_rate"]]
+        return [controller_of(self._run).logs()["learning_rate"]]
 
     def step(self, *arguments: Any) -> None:
         """The optimizer counts its own updates."""
@@ -187,17 +198,14 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         return reporter
 
     def _load(self, checkpoint: str | None) -> None:
-        driver = driver_of(self.trainer.optimizer)
-        loads, driver.with_names = driver.loads, functools.partial(self._with_names, checkpoint)
+        loader = binding_of(self.trainer.optimizer).checkpointer
         sharded = Path(checkpoint or "", "optimizer_0")
-        try:
+        with loader.naming(functools.partial(self._with_names, checkpoint)) as has_loaded:
             if checkpoint and is_distributed_checkpoint(sharded):
-                load_sharded(driver.optimizer, self.trainer.model, sharded, "optimizer")
+                load_sharded(loader, self.trainer.model, sharded, "optimizer")
             else:
                 self._stock["_load_optimizer_and_scheduler"](checkpoint)
-        finally:
-            driver.with_names = None
-        self._loaded = driver.loads > loads
+        self._loaded = has_loaded()
 
     def _with_names(self, checkpoint: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Name a stock checkpoint's parameters, by building the optimizer that wrote it."""
@@ -207,7 +215,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         if self.own_optimizer is not None:
             return saved
         trainer = self.trainer
-        name_of = {id(t): n for n, t in driver_of(trainer.optimizer).groups.named_tensors()}
+        name_of = {id(t): n for n, t in binding_of(trainer.optimizer).groups.named_tensors()}
         frozen = [t for t in trainer.model.parameters() if id(t) in name_of and not t.requires_grad]
         ours, trainer.optimizer = trainer.optimizer, None
         try:
@@ -233,11 +241,11 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
 
     def _log(self, logs: dict[str, Any], *more: Any, **keywords: Any) -> Any:
         if "learning_rate" in logs:
-            logs.update(self._run._logs())
+            logs.update(controller_of(self._run).logs())
         return self._stock["log"](logs, *more, **keywords)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        driver_of(self.trainer.optimizer).rewrite()  # FSDP2 has replaced the frozen tensors
+        binding_of(self.trainer.optimizer).rewrite()  # FSDP2 has replaced the frozen tensors
         run, expected = self._run, state.global_step
         # Trainer counts the updates that float16's GradScaler skips; the run does not.
         if run.step == expected or (self._loaded and args.fp16 and run.step < expected):

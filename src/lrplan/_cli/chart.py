@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import itertools
 
-from lrplan._run.run import Run
-from lrplan._run.sampling import last_step, sample, steps_to_draw
+from lrplan._display.sampling import last_step, sample, steps_to_draw
+from lrplan._run import Run, controller_of
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _ASCII = "  ..--==#"
@@ -15,10 +15,10 @@ _MARGIN = 10
 
 
 def chart(run: Run, width: int, ascii_only: bool) -> str:
-    line = run._timeline
-    columns, end = max(min(width, 80) - _MARGIN - 1, 10), last_step(line)
-    steps = steps_to_draw(line, 2 * columns)
-    series = sample(line, [group.names[0] for group in line.era.groups], steps)
+    timeline = controller_of(run).timeline()
+    columns, end = max(min(width, 80) - _MARGIN - 1, 10), last_step(timeline)
+    steps = steps_to_draw(timeline, 2 * columns)
+    series = sample(timeline, [group.names[0] for group in timeline.era.groups], steps)
     highest = [max(rate or 0.0 for rate in rates) for rates in zip(*series, strict=True)]
     edges = [steps[0] + (end - steps[0]) * column // columns for column in range(columns + 1)]
     # Each column shows the most that it spans, so that no short peak is missed.

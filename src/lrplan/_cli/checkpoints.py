@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from lrplan._parameters.names import printable
 from lrplan._plan.files import as_yaml
-from lrplan._run.differences import flow
-from lrplan._run.names import printable
+from lrplan._record import flow
 from lrplan.tools import Checkpoint
 
 _MOST_ENTRIES = 20

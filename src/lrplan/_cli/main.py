@@ -13,7 +13,7 @@ from lrplan import tools
 from lrplan._cli import checkpoints
 from lrplan._cli.chart import chart
 from lrplan._errors import PlanError
-from lrplan._run.names import printable
+from lrplan._parameters.names import printable
 from lrplan.tools._show import as_data
 
 app = typer.Typer(

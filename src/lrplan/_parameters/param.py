@@ -158,7 +158,7 @@ class Model:
     # none, and a number that keeps parameters with different options in different groups.
     algorithm: str | None = None
     decays: Mapping[str, float] = field(default_factory=dict)
-    variants: Mapping[str, int] = field(default_factory=dict)
+    option_sets: Mapping[str, int] = field(default_factory=dict)
     multipliers: Mapping[str, float] = field(default_factory=dict)  # of the rate, set in the model
     # The model's parameters that another optimizer trains, each with its place in the model.
     others: tuple[tuple[int, Param], ...] = ()

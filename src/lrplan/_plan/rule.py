@@ -16,8 +16,9 @@ from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length
 from lrplan._schedules.phase import Amount, PhaseList, Phases
 
-# Each row is settled by the first rule that sets one of its keys.
-ROWS = {
+SELECTORS = ("match", "regex", "kind", "exclude")
+# Each setting is settled by the first rule that sets one of its keys.
+SETTINGS = {
     "lr": ("lr", "lr_mult"),
     "weight_decay": ("weight_decay", "wd_mult"),
     "schedule": ("schedule",),
@@ -116,22 +117,22 @@ class Rule(Record):
         super().__init__(**keys)
 
     def _check(self) -> None:
-        for keys in ROWS.values():
+        for keys in SETTINGS.values():
             if len(self.model_fields_set.intersection(keys)) > 1:
                 raise PlanError(f"has both {' and '.join(keys)}", "Keep one of them.")
-        if not self._rows() and not self.name:
-            settings = ", ".join(key for keys in ROWS.values() for key in keys)
+        if not self._settings() and not self.name:
+            settings = ", ".join(key for keys in SETTINGS.values() for key in keys)
             raise PlanError("sets nothing", f"Give it one of: {settings}. Is a dash too many?")
         for key, absolute in (("schedule", False), ("weight_decay", True)):
             if isinstance(phases := getattr(self, key), Phases):
                 with within(key):
                     check_shape(phases, absolute)
 
-    def _rows(self) -> dict[str, tuple[str, Any]]:
-        """For each row that it sets, the key and the value."""
+    def _settings(self) -> dict[str, tuple[str, Any]]:
+        """For each setting that it has, the key and the value."""
         return {
-            row: (key, getattr(self, key))
-            for row, keys in ROWS.items()
+            setting: (key, getattr(self, key))
+            for setting, keys in SETTINGS.items()
             for key in keys
             if key in self.model_fields_set
         }

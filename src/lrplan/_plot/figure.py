@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lrplan._errors import PlanError, quote, require
-from lrplan._run.names import printable
+from lrplan._parameters.names import printable
 
 FORMATS = (".png", ".svg", ".pdf")
 Destination = str | os.PathLike[str] | None

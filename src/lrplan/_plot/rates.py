@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lrplan._display.sampling import last_step, sample, steps_to_draw
 from lrplan._errors import require
+from lrplan._parameters.names import summary
 from lrplan._parameters.param import natural_order
 from lrplan._plot.figure import Destination, literal, new_figure, save
-from lrplan._run.names import summary
-from lrplan._run.sampling import last_step, sample, steps_to_draw
-from lrplan._run.timeline import Timeline
+from lrplan._run import Timeline
 
 _MOST_LABELS = 20
 _MOST_IN_LEGEND = 8
@@ -19,7 +19,7 @@ _FROZEN = "#d9d9d9"
 
 class _Drawn(NamedTuple):
     title: str
-    line: Timeline
+    timeline: Timeline
     steps: list[int]
     labels: list[str]
     rates: Any  # rows by steps, with NaN where frozen
@@ -27,40 +27,39 @@ class _Drawn(NamedTuple):
 
 def draw(runs: Sequence[tuple[str, Timeline]], path: Destination) -> Any:
     require("matplotlib", extra="plot")
-    drawn = [_sampled(title, line) for title, line in runs]
+    drawn = [_sampled(title, timeline) for title, timeline in runs]
     heights = [3.0, *(min(0.7 + 0.19 * len(each.labels), 4.2) for each in drawn)]
     figure = new_figure(10.5, sum(heights) + 0.6)
     top, *maps = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     _curves(top, drawn)
     _heat_maps(figure, maps, drawn)
     maps[-1].set_xlabel("update")
-    top.set_xlim(min(each.steps[0] for each in drawn), max(last_step(each.line) for each in drawn))
+    top.set_xlim(
+        min(each.steps[0] for each in drawn), max(last_step(each.timeline) for each in drawn)
+    )
     return save(figure, path)
 
 
-def _sampled(title: str, line: Timeline) -> _Drawn:
-    """One row for each distinct course that a parameter's rate takes, the deepest first."""
-    era = line.era
-    courses: dict[tuple[int | None, ...], list[str]] = {}
+def _sampled(title: str, timeline: Timeline) -> _Drawn:
+    """One row for each distinct curve that a parameter's rate takes, the deepest first."""
+    era = timeline.era
+    curves: dict[tuple[int | None, ...], list[str]] = {}
     names = [param.name for param in era.model.params]
     for name in names if era.model.ordered else sorted(names, key=natural_order):
-        courses.setdefault(tuple(each.index_of.get(name) for each in line.eras), []).append(name)
-    steps = steps_to_draw(line, 400)
+        curves.setdefault(tuple(each.index_of.get(name) for each in timeline.eras), []).append(name)
+    steps = steps_to_draw(timeline, 400)
     rows: dict[tuple[float | None, ...], list[str]] = {}
-    firsts = [members[0] for members in courses.values()]
-    for members, rates in zip(courses.values(), sample(line, firsts, steps), strict=True):
+    firsts = [members[0] for members in curves.values()]
+    for members, rates in zip(curves.values(), sample(timeline, firsts, steps), strict=True):
         rows.setdefault(tuple(rates), []).extend(members)
     ordered = list(rows.items())
-    if era.brief.plan.layer_decay and not era.model.ordered:
-        ordered.sort(key=lambda row: -(era.verdicts[row[1][0]].exponent or 0))
-    labels = [
-        era.group_of(members[0]).track.settings.name or summary(members, 44)
-        for _, members in ordered
-    ]
+    if era.request.plan.layer_decay and not era.model.ordered:
+        ordered.sort(key=lambda row: -(era.resolutions[row[1][0]].depth or 0))
+    labels = [era.group_of(members[0]).name or summary(members, 44) for _, members in ordered]
     labels = labels if len(labels) > 1 else ["all parameters"]
     import numpy as np
 
-    return _Drawn(title, line, steps, labels, np.array([rates for rates, _ in ordered], float))
+    return _Drawn(title, timeline, steps, labels, np.array([rates for rates, _ in ordered], float))
 
 
 def _curves(axes: Any, drawn: list[_Drawn]) -> None:
@@ -104,11 +103,11 @@ def _curves(axes: Any, drawn: list[_Drawn]) -> None:
 def _mark_changes(axes: Any, drawn: list[_Drawn]) -> list[tuple[Any, str]]:
     marks = {}
     for each in drawn:
-        history = each.line.history()
+        history = each.timeline.history()
         steps = {
             "plan changed": [e["step"] for e in history if e["kind"] == "change"],
             "adjusted": [e["step"] for e in history if e["kind"] in ("scale", "set_lr")],
-            "saved": [each.line.step] if each.line.step else [],
+            "saved": [each.timeline.step] if each.timeline.step else [],
         }
         for (label, at), style in zip(steps.items(), ("--", ":", "-"), strict=True):
             if at:
@@ -132,7 +131,7 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
     )
     for axes, each in zip(maps, drawn, strict=True):
         count = len(each.labels)
-        edges = [*each.steps, max(last_step(each.line), each.steps[-1] + 1)]
+        edges = [*each.steps, max(last_step(each.timeline), each.steps[-1] + 1)]
         values = np.ma.masked_invalid(np.maximum(each.rates, scale.vmin))
         mesh = axes.pcolormesh(edges, np.arange(count + 1), values, norm=scale, rasterized=True)
         axes.set(facecolor=_FROZEN, ylim=(count, 0))

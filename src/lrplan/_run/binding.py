@@ -1,26 +1,24 @@
 """What a run asks of the framework that carries it out."""
 
-from __future__ import annotations
-
-from lrplan._run.era import Era
-from lrplan._run.timeline import Timeline
+from lrplan._rates.era import Era
 
 
 class Binding:
     """The base class stands for no framework."""
 
-    def approve(self, era: Era) -> None:
-        """Raise if the framework cannot go on in this era."""
+    def check(self, era: Era) -> None:
+        """Raise if the framework cannot obey this era."""
 
-    def pull(self, line: Timeline) -> None:
-        """Bring the count up to date, where the framework keeps it."""
+    def read_step(self) -> int | None:
+        """The count of updates, if the framework keeps it."""
 
-    def push(self) -> None:
-        """Make the framework obey the run as it now is."""
+    def apply(self) -> None:
+        """Write the run, as it now is, into the framework."""
 
-    def agree(self, metric: float) -> float:
+    def mean_over_ranks(self, value: float) -> float:
         """The one value that all processes act on."""
-        return metric
+        return value
 
     def trust_ratios(self) -> dict[str, float]:
+        """The last ratio of each parameter that has had one."""
         return {}

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lrplan._errors import PlanChanged, PlanError, quote, warn, within
+from lrplan._checkpoints import old_pickles
+from lrplan._checkpoints.state import dump, restore
+from lrplan._errors import PlanError, quote, within
 from lrplan._parameters.param import Model, Param
 from lrplan._parameters.patterns import parse_pattern
-from lrplan._plan.files import PlanFile
-from lrplan._plan.plan import Plan, PlanSource, load_with
+from lrplan._plan.plan import Plan, PlanSource
+from lrplan._rates.era import Adjustment, Era, Match
+from lrplan._rates.request import Request, TotalLike
 from lrplan._record import number
-from lrplan._run import stored
-from lrplan._run.binding import Binding
-from lrplan._run.brief import Brief, TotalLike
-from lrplan._run.era import Adjustment, Era, Match
-from lrplan._run.takeover import first_era, mode_for
-from lrplan._run.timeline import Timeline
+from lrplan._run.controller import Controller, announce
 from lrplan._schedules.clock import Units
 from lrplan._schedules.maths import whole_step
 
 
 class Run:
     """A plan bound to parameters. It needs no framework; bindings keep one as `.run`.
+
+    `print(run)`, rich and notebooks show a table of what each group gets.
+
+    Args:
+        plan: A `Plan`, a mapping or a file's path.
+        params: Names with their shapes, in the model's order; or a list of `Param`.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+
+    Raises:
+        PlanError: If the plan has a mistake, or does not fit these parameters.
 
     >>> run = Run({"lr": 0.1, "schedule": "linear"}, {"body.w": (4, 4), "head.w": (4,)}, total=10)
     >>> run.advance(5)
@@ -43,114 +53,115 @@ class Run:
         samples_per_update: float | None = None,
         tokens_per_update: float | None = None,
     ) -> None:
-        units = Units(
-            updates_per_epoch=updates_per_epoch,
-            samples_per_update=samples_per_update,
-            tokens_per_update=tokens_per_update,
-        )
-        brief = Brief.of(plan, total, units)
-        self._begin(Timeline([first_era(brief, Model.of(params))], brief))
-        self._total_argument = total
-
-    def _begin(self, line: Timeline) -> None:
-        self._timeline = line
-        self._binding = Binding()
-        self._in_hand = line.era.brief  # what a load compares the saved plan with
-        self._model = line.era.model
-        self._total_argument = None
-        self._warned_past: int | None = None
-
-    @classmethod
-    def _of(cls, line: Timeline) -> Run:
-        run = cls.__new__(cls)
-        run._begin(line)
-        return run
+        units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+        self._controller = Controller.start(Request.of(plan, total, units), Model.of(params))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a run alone is free of the optimizer; a copy of the optimizer binds it again.
-        return {**self.__dict__, "_timeline": self._line, "_binding": Binding()}
+        return self._controller.pickled()
 
-    @property
-    def _line(self) -> Timeline:
-        self._binding.pull(self._timeline)
-        return self._timeline
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        self._controller = Controller.unpickled(
+            data if "state" in data else old_pickles.of_run(data)
+        )
 
     @property
     def plan(self) -> Plan:
         """The plan in force."""
-        return self._timeline.era.brief.plan
+        return self._controller.era.request.plan
 
     @property
     def total(self) -> int | None:
         """The length of the whole run in updates, if it has one."""
-        return self._timeline.era.total
+        return self._controller.era.total
 
     @property
     def step(self) -> int:
         """The number of updates applied."""
-        return self._line.step
+        return self._controller.timeline().step
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """Every change and adjustment, in order."""
-        return self._timeline.history()
+        """Every change and adjustment, in order: dicts with a `step` and a `kind`."""
+        return self._controller.timeline().history()
 
     def advance(self, n: int = 1) -> None:
-        """Count `n` updates as applied. Bindings do this themselves."""
-        self._line.step += whole_step(n)
-        self._binding.push()
-        self._notice_overrun()
+        """Count updates as applied. Bindings do this themselves.
 
-    def _notice_overrun(self) -> None:
-        total = self._timeline.era.total
-        if total is not None and self._timeline.step > total and self._warned_past != total:
-            self._warned_past = total
-            warn(
-                f"training has gone past total, {total:,} updates: a schedule that has ended "
-                "holds its last value. To stretch it, raise total."
-            )
+        Args:
+            n: How many.
+
+        Raises:
+            PlanError: If `n` is not a whole number, 0 or more.
+        """
+        self._controller.set_step(self.step + whole_step(n))
+        self._controller.binding.apply()
+        self._controller.warn_if_past_total()
 
     def lr(self, name: str, step: int | None = None) -> float:
-        """The rate of a parameter, or of a pattern's, at the next update or at `step`."""
+        """A parameter's rate, before any trust ratio. It is 0 while the parameter is frozen.
+
+        Args:
+            name: A parameter, or a pattern whose parameters all have one rate.
+            step: An update, past or future, counted from 0. By default the next.
+
+        Raises:
+            PlanError: If `name` selects nothing or different rates, or `step` is forgotten.
+        """
         return self._read(Era.rate, "rates", name, step)
 
     def weight_decay(self, name: str, step: int | None = None) -> float:
-        """The same for weight decay. A frozen parameter has none."""
+        """A parameter's weight decay. It is 0 while the parameter is frozen.
+
+        Args:
+            name: A parameter, or a pattern whose parameters all have one decay.
+            step: An update, past or future, counted from 0. By default the next.
+
+        Raises:
+            PlanError: If `name` selects nothing or different decays, or `step` is forgotten.
+        """
         return self._read(Era.decay, "decays", name, step)
 
     def rates(self, step: int | None = None) -> dict[str, float]:
-        """Each group's rate under its label, for loggers."""
-        era, step = self._era_at(step)
-        if step >= self._timeline.step:
-            rates = era.next_rates(step)
-        else:
-            rates = [era.rate(index, step) for index in range(len(era.groups))]
-        pairs = zip(era.groups, rates, strict=True)
-        return {group.label: rate for group, rate in pairs if not group.track.settings.by_user}
+        """Each group's rate under its label, for loggers.
 
-    def _logs(self) -> dict[str, float]:
-        """The rates of the last update, under the keys that trainers log."""
-        line = self._line
-        rates = self.rates(max(line.step - 1, line.horizon))
-        groups = {f"learning_rate/{label}": rate for label, rate in rates.items()}
-        return {"learning_rate": max(rates.values()), **groups}
+        Args:
+            step: An update, past or future, counted from 0. By default the next.
+
+        Raises:
+            PlanError: If `step` lies in the part of the history that was merged.
+
+        >>> Run({"lr": 1, "rules": [{"match": "a", "lr_mult": 0.1}]}, {"a": (), "b": ()}).rates()
+        {'a': 0.1, 'default': 1.0}
+        """
+        return self._controller.rates(self._era_at(step)[1])
 
     def trust_ratios(self) -> dict[str, float]:
         """The trust ratio that each parameter got at its last update, by name."""
-        return self._binding.trust_ratios()
+        return self._controller.binding.trust_ratios()
 
     def explain(self, name: str, step: int | None = None) -> str:
-        """How one parameter's rate is made: its rules, its depth and its curve."""
-        from lrplan._run.explain import explain
+        """How one parameter's rate is made, as text: its rules, its depth and its curve.
+
+        Args:
+            name: A parameter, or a pattern that selects just one.
+            step: An update, past or future, counted from 0. By default the next.
+
+        Raises:
+            PlanError: If `name` selects no parameter, or several.
+        """
+        from lrplan._display.explain import explain
 
         return explain(*self._era_at(step), name)
 
     def _era_at(self, step: int | None) -> tuple[Era, int]:
-        line = self._line
-        step = line.step if step is None else whole_step(step)
-        return line.era_at(step), step
+        timeline = self._controller.timeline()
+        step = timeline.step if step is None else whole_step(step)
+        return timeline.era_at(step), step
 
-    def _read(self, quantity: Any, plural: str, name: str, step: int | None) -> float:
+    def _read(
+        self, quantity: Callable[..., float], plural: str, name: str, step: int | None
+    ) -> float:
         era, step = self._era_at(step)
         if isinstance(name, str) and name in era.model.by_name:
             return float(quantity(era, era.index_of[era.model.by_name[name].name], step))
@@ -170,13 +181,28 @@ class Run:
         return float(max(values))
 
     def scale(self, factor: float, match: str | Sequence[str] | None = None) -> None:
-        """Multiply the selected rates from now on. The schedule goes on underneath."""
-        self._adjust(
-            Adjustment(self.step, "scale", _positive(factor, "factor"), self._match(match))
-        )
+        """Multiply rates from now on. The schedule goes on underneath, and the run records it.
+
+        Args:
+            factor: A number above 0.
+            match: A pattern or a list of them. By default all parameters.
+
+        Raises:
+            PlanError: If `factor` is not above 0, or `match` selects nothing.
+        """
+        factor, patterns = _positive(factor, "factor"), self._match(match)
+        self._controller.adjust(Adjustment(self.step, "scale", factor, patterns))
 
     def set_lr(self, value: float, match: str | Sequence[str] | None = None) -> None:
-        """Scale the selected rates so that the highest is `value` at the next update."""
+        """Scale rates so that the highest is `value` at the next update. Their ratios stay.
+
+        Args:
+            value: A rate above 0.
+            match: A pattern or a list of them. By default all parameters.
+
+        Raises:
+            PlanError: If the rates are 0 now, or their schedule is rising.
+        """
         value, patterns = _positive(value, "value"), self._match(match)
         era, step = self._era_at(None)
         selection = era.selection(patterns)
@@ -193,10 +219,17 @@ class Run:
                 "the peak would end up far above the rate you set",
                 "Use `scale(factor)`, or `change` with another `lr`.",
             )
-        self._adjust(Adjustment(step, "set_lr", value / highest, patterns, value))
+        self._controller.adjust(Adjustment(step, "set_lr", value / highest, patterns, value))
 
     def observe(self, metric: float) -> None:
-        """Feed the plan's `plateau`, which scales all rates when the metric stops improving."""
+        """Feed the plan's `plateau`, which scales all rates when the metric stops improving.
+
+        Args:
+            metric: One number, such as a held-out loss. In torch it is averaged over the ranks.
+
+        Raises:
+            PlanError: If the plan has no `plateau`, or `metric` is no number.
+        """
         if not self.plan.plateau:
             raise PlanError(
                 "the plan has no `plateau` for observe to feed",
@@ -206,41 +239,25 @@ class Run:
             value = float(metric.item() if hasattr(metric, "item") else metric)
         except (TypeError, ValueError, RuntimeError):
             raise PlanError(f"{quote(metric)} is not a metric", "Pass one number.") from None
-        value = self._binding.agree(value)
-        line = self._line
-        patience = line.patience.after(value, self.plan.plateau)
-        if patience.scale < line.patience.scale:
-            factor = patience.scale / line.patience.scale
+        value = self._controller.binding.mean_over_ranks(value)
+        timeline = self._controller.timeline()
+        plateau = timeline.plateau.after(value, self.plan.plateau)
+        if plateau.scale < timeline.plateau.scale:
+            factor = plateau.scale / timeline.plateau.scale
             seen = value if math.isfinite(value) else None
-            self._adjust(Adjustment(line.step, "plateau", factor, None, seen))
-        line.patience = patience
-        self._binding.push()
+            self._controller.adjust(Adjustment(timeline.step, "plateau", factor, None, seen))
+        timeline.plateau = plateau
+        self._controller.binding.apply()
 
     def _match(self, match: str | Sequence[str] | None) -> Match:
         if match is None:
             return None
         listed = match if isinstance(match, list | tuple) and match else [match]
-        names = self._timeline.era.model.by_name
+        names = self._controller.era.model.by_name
         with within("match"):
             return tuple(
                 p if isinstance(p, str) and p in names else parse_pattern(p) for p in listed
             )
-
-    def _adjust(self, adjustment: Adjustment) -> None:
-        line = self._timeline
-        era = line.era
-        if groups := era.split_for(adjustment.match):
-            era = era.regrouped(groups)
-            self._binding.approve(era)
-        for index in era.selection(adjustment.match):
-            if not 1e-100 < era.groups[index].factor * adjustment.factor < 1e100:
-                raise PlanError(
-                    "the adjustments would multiply to less than 1e-100 or more than 1e100",
-                    "`scale` compounds. To give a rate outright, use `set_lr`.",
-                )
-        line.eras[-1] = era
-        line.adjust(adjustment)
-        self._binding.push()
 
     def change(
         self,
@@ -251,67 +268,50 @@ class Run:
         samples_per_update: float | None = None,
         tokens_per_update: float | None = None,
     ) -> None:
-        """Let a new plan, length or unit size take over now. What is not given stays."""
-        units = Units(
-            updates_per_epoch=updates_per_epoch,
-            samples_per_update=samples_per_update,
-            tokens_per_update=tokens_per_update,
-        )
-        line = self._line
-        brief = line.era.brief.updated(plan, total, units)
-        in_force = line.era.brief
-        if not (brief.asks_the_same(in_force, self._model) and brief.hands_over_alike(in_force)):
-            self._adopt(line.changed(brief, self._model, "call", mode_for(line.era, brief)))
-            self._in_hand = brief
+        """Let a new plan, length or unit size take over now. What is not given stays.
+
+        The new plan's `on_change` and `blend` say how it takes over.
+
+        Args:
+            plan: A `Plan`, a mapping or a file's path.
+            total: The whole run, counted from update 0.
+            updates_per_epoch: For lengths in epochs.
+            samples_per_update: For lengths in samples, over all ranks and accumulation.
+            tokens_per_update: For lengths in tokens, likewise.
+
+        Raises:
+            PlanError: If the change cannot be honoured. The run is then as it was.
+
+        >>> run = Run({"lr": 1, "schedule": "linear"}, {"w": (4,)}, total=10)
+        >>> run.advance(5)
+        >>> run.change(total=20)
+        >>> run.lr("w")
+        0.75
+        """
+        units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+        self._controller.change(self._controller.era.request.updated(plan, total, units))
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole run as plain JSON data."""
-        return stored.dump(self._line)
+        """The whole run as plain JSON data. An optimizer's own state holds it already."""
+        return dump(self._controller.timeline())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take progress and history from `state`, and rates from this run's plan."""
-        line, news = self._resumed(stored.restore(state))
-        self._adopt(line)
-        announce(news)
+        """Take progress and history from a saved run, and rates from this run's plan.
 
-    def _resumed(self, saved: Timeline) -> tuple[Timeline, str]:
-        """What this run would be after loading `saved`, and what to tell the user."""
-        line, news = saved.given_anew(self._in_hand, self._model, "resume")
-        line.given = self._timeline.given
-        return line, news
+        If the saved plan differs, a `PlanChanged` warning says how.
 
-    def _begun_at(self, step: int) -> Timeline:
-        """What this run would be after `step` updates of which nothing else is known."""
-        return Timeline([first_era(self._in_hand, self._model)], self._timeline.given, step)
+        Args:
+            state: What `state_dict` gave.
 
-    def _joined_by(self, model: Model) -> None:
-        """Go on under the same plan with other parameters."""
-        line = self._line
-        self._adopt(line.changed(line.era.brief, model, "parameters", None))
-        self._model = model
-
-    def _adopt(self, line: Timeline) -> None:
-        self._binding.approve(line.era)
-        self._timeline = line
-        self._binding.push()
-
-    def _follow(self, file: PlanFile, defaults: Mapping[str, Any]) -> str:
-        """Take up an edit of the plan file, and return what to tell the user."""
-        line = self._line
-        given = Brief.of(load_with(file, defaults), self._total_argument, line.given.units)
-        in_force = line.era.brief
-        if given.asks_the_same(line.given, self._model):
-            brief = given  # as on resume, an edit that changes nothing undoes no live change
-        else:
-            total = in_force.total if given.total in (None, line.given.total) else given.total
-            brief = Brief(given.plan, total, in_force.units)
-        line, news = line.given_anew(brief, self._model, "watch")
-        self._adopt(replace(line, given=given))
-        self._in_hand = given
-        return news
+        Raises:
+            PlanError: If the state is damaged, or this plan cannot take over. Nothing changes then.
+        """
+        change = self._controller.resumed(restore(state))
+        self._controller.commit(change)
+        announce(change.warning)
 
     def __rich__(self) -> Any:
-        from lrplan._run.table import Table  # rich is loaded only to draw
+        from lrplan._display.table import Table  # rich is loaded only to draw
 
         return Table(*self._era_at(None))
 
@@ -327,10 +327,14 @@ class Run:
         return f"<Run at update {self.step:,}{of}, with {groups} group{'s' * (groups != 1)}>"
 
 
-def announce(*news: str) -> None:
-    """One warning with all that is not empty, if anything is."""
-    if any(news):
-        warn("\n  ".join(filter(None, news)), PlanChanged)
+def controller_of(run: Run) -> Controller:
+    return run._controller
+
+
+def run_for(controller: Controller) -> Run:
+    run = Run.__new__(Run)
+    run._controller = controller
+    return run
 
 
 def _positive(value: Any, key: str) -> float:

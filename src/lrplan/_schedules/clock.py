@@ -24,6 +24,11 @@ class Units(Record):
     samples_per_update: Positive | None = None
     tokens_per_update: Positive | None = None
 
+    @classmethod
+    def of(cls, *sizes: float | None) -> Units:
+        """From the three sizes, in the order in which every public call takes them."""
+        return cls(**dict(zip(_ARGUMENTS.values(), sizes, strict=False)))
+
     def per_update(self, unit: str) -> Fraction | None:
         """How much of a unit one update consumes."""
         if unit == UPDATES:
@@ -42,19 +47,19 @@ def nearest_update(steps: Fraction) -> int:
 class Clock:
     """The sizes that the units have had, each with the step from which it held."""
 
-    paces: tuple[tuple[int, Units], ...]
+    unit_sizes: tuple[tuple[int, Units], ...]
 
     def changed(self, step: int, units: Units) -> Clock:
-        if units == self.paces[-1][1]:
+        if units == self.unit_sizes[-1][1]:
             return self
-        return Clock((*(pace for pace in self.paces if pace[0] < step), (step, units)))
+        return Clock((*(each for each in self.unit_sizes if each[0] < step), (step, units)))
 
     def steady(self) -> Clock:
         """The clock of a run that always had today's sizes."""
-        return Clock(((0, self.paces[-1][1]),))
+        return Clock(((0, self.unit_sizes[-1][1]),))
 
     def size(self, unit: str) -> Fraction:
-        size = self.paces[-1][1].per_update(unit)
+        size = self.unit_sizes[-1][1].per_update(unit)
         if size is None:
             name = _ARGUMENTS[unit]
             raise PlanError(
@@ -66,7 +71,7 @@ class Clock:
     def _stretches(self, unit: str) -> list[tuple[int, Fraction]]:
         """Newest first. A size that was not given is taken to be the next one that was."""
         size, stretches = self.size(unit), []
-        for since, units in reversed(self.paces):
+        for since, units in reversed(self.unit_sizes):
             size = units.per_update(unit) or size
             stretches.append((since, size))
         return stretches
@@ -93,7 +98,7 @@ class Clock:
 
         Counting from there keeps what was consumed, and lets a formula use one size.
         """
-        since = self.paces[-1][0]
+        since = self.unit_sizes[-1][0]
         if step >= since:
             return step
         behind = self.consumed(unit, since) - self.consumed(unit, step)

@@ -8,8 +8,9 @@ from typing import Any
 import lrplan.torch
 from lrplan._errors import PlanError, nearest, quote
 from lrplan._plan.plan import Plan
-from lrplan.torch._governed import Governed
-from lrplan.torch._names import unwrapped
+from lrplan._run import controller_of
+from lrplan.torch._optimizer import PlannedOptimizer
+from lrplan.torch._params.names import unwrapped
 
 __all__ = ["init_optimizer"]
 
@@ -28,10 +29,28 @@ def init_optimizer(
     staged_lr: bool = False,
     new_layers: str | Sequence[str] | None = None,
     base_lr_mult: float = 0.1,
-) -> Governed:
+) -> PlannedOptimizer:
     """With `staged_lr`, `new_layers` get `lr`, and all else `lr * base_lr_mult`.
 
     For a schedule, call `optimizer.run.change(optimizer.run.plan.replace(schedule=...))`.
+
+    Args:
+        model: The module to train.
+        optim: "adam", "amsgrad", "sgd" or "rmsprop".
+        lr: The learning rate.
+        weight_decay: It is added to the gradient.
+        momentum: For sgd and rmsprop.
+        sgd_dampening: The dampening of sgd's momentum.
+        sgd_nesterov: Whether sgd uses Nesterov's momentum.
+        rmsprop_alpha: The smoothing constant of rmsprop.
+        adam_beta1: The decay of Adam's first moment.
+        adam_beta2: The decay of its second moment.
+        staged_lr: Whether new layers and base layers get different rates.
+        new_layers: The name of a child of the model, or a list of them.
+        base_lr_mult: The base layers' share of `lr`.
+
+    Raises:
+        PlanError: If `optim` is unknown, or `staged_lr` has no valid `new_layers`.
     """
     betas = {"beta1": adam_beta1, "beta2": adam_beta2}
     options = {
@@ -57,7 +76,9 @@ def init_optimizer(
     )
     optimizer = lrplan.torch.optimizer(model, plan)
     if new:
-        tops = dict.fromkeys(name.split(".")[0] for name in optimizer.run._model.by_name)
+        tops = dict.fromkeys(
+            name.split(".")[0] for name in controller_of(optimizer.run).era.model.by_name
+        )
         print(
             f"Base layers (lr = {lr * base_lr_mult:g}): {[top for top in tops if top not in new]}"
         )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from lrplan._checkpoints import by_name
 from lrplan._errors import warn
-from lrplan._run import by_name
-from lrplan._run.run import announce
+from lrplan._run import announce
 
 _ACCUMULATED = "accumulated"  # among a parameter's moments, the gradients of its micro-batches
 
@@ -21,18 +21,18 @@ def _slots(optimizer: Any) -> Iterator[tuple[str, str, Any]]:
     columns = dict(zip(optimizer._keys, optimizer._moments, strict=True))
     if optimizer.gradient_accumulation_steps:
         columns[_ACCUMULATED] = optimizer._accumulated_gradients
-    for row, name in enumerate(optimizer._link.names):
+    for row, name in enumerate(optimizer._binding.names):
         for key, variables in columns.items():
             yield name, key, variables[row]
 
 
 def save(optimizer: Any, store: Any) -> None:
-    optimizer._link.synchronise()
+    optimizer._binding.synchronise()
     moments: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, key, slot in _slots(optimizer):
         moments[name][key] = slot.numpy()
-    counts = dict(zip(optimizer._link.names, optimizer._counts.numpy().tolist(), strict=True))
-    flat = by_name.flatten(optimizer.run, counts, moments)
+    counts = dict(zip(optimizer._binding.names, optimizer._counts.numpy().tolist(), strict=True))
+    flat = by_name.flatten(optimizer._binding.controller.timeline(), counts, moments)
     flat[by_name.RUN_KEY] = np.frombuffer(flat[by_name.RUN_KEY].encode(), np.uint8)
     per_update = optimizer.gradient_accumulation_steps or 1
     flat["pending"] = np.array(int(optimizer._iterations.numpy()) % per_update)
@@ -49,15 +49,18 @@ def load(optimizer: Any, store: Any) -> None:
             )
         return
     text = np.array(store[by_name.RUN_KEY]).tobytes().decode()
-    loaded = by_name.unflatten(optimizer.run, text, store)
-    optimizer.run._adopt(loaded.line)
+    past, counts, found = by_name.unflatten(text, store)
+    controller = optimizer._binding.controller
+    change = controller.resumed(past)
+    counts, moments = by_name.for_model(controller.era.model, counts, found)
+    controller.commit(change)
     per_update = optimizer.gradient_accumulation_steps or 1
     pending, dropped = int(np.array(store["pending"])), ""
     if pending >= per_update:
         pending, dropped = 0, f"{pending} accumulated micro-batches are dropped"
     for name, key, slot in _slots(optimizer):
-        saved = loaded.moments.get(name, {}).get(key) if pending or key != _ACCUMULATED else None
+        saved = moments.get(name, {}).get(key) if pending or key != _ACCUMULATED else None
         slot.assign(ops.zeros_like(slot.value) if saved is None else np.array(saved))
-    optimizer._counts.assign([loaded.counts.get(name, 0) for name in optimizer._link.names])
-    optimizer._iterations.assign(loaded.line.step * per_update + pending)
-    announce(loaded.news, dropped)
+    optimizer._counts.assign([counts.get(name, 0) for name in optimizer._binding.names])
+    optimizer._iterations.assign(past.step * per_update + pending)
+    announce(change.warning, dropped)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from lrplan._errors import PlanError
+from lrplan._run import controller_of
 from lrplan.keras._optimizer import planned_optimizer_of
 
 
@@ -14,6 +15,9 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
     """Adds the rates of each epoch's last update to its logs. List it before any logger.
 
     `learning_rate` is the highest, and each group has `learning_rate/<label>`.
+
+    Raises:
+        PlanError: During `fit`, if the model obeys no plan.
     """
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -21,4 +25,4 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
         if optimizer is None:
             raise PlanError("the model obeys no plan", "Compile it with lrplan.keras.optimizer.")
         if logs is not None:
-            logs.update(optimizer.run._logs())
+            logs.update(controller_of(optimizer.run).logs())

@@ -9,19 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, quote, some
 from lrplan._plan.optimizers import Adam, Sgd
-from lrplan._run import stored
-from lrplan._run.differences import adopted, report
-from lrplan._run.run import Run, announce
-from lrplan._run.timeline import Timeline
-from lrplan._run.updates import moment_names
-from lrplan._schedules.curves import Constant
+from lrplan._rates.traced import is_steady
+from lrplan._run import Change, Controller, Era, announce
 from lrplan._schedules.maths import whole_step
-from lrplan.optax import _courses, _saved
+from lrplan._updates.rules import moment_names
+from lrplan.optax import _curves, _saved
 from lrplan.optax._names import named_leaves, unboxed
 from lrplan.optax._state import (
-    Marks,
+    Fingerprints,
     factors,
     only_state,
     record_of,
@@ -35,72 +33,83 @@ from lrplan.optax._state import (
 def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     """A state for `tx`: progress and moments from `saved`, by name, and rates from the plan.
 
-    `saved` is our state or that of a stock adam, adamw or sgd, under any wrappers, restored with
-    or without a target. `step` is for a stock state that does not count its updates.
+    Call it after every restore. If the saved plan differs, a `PlanChanged` warning says how.
+
+    Args:
+        tx: The transformation, with any wrappers around it.
+        saved: Our state or that of a stock adam, adamw or sgd, under any wrappers, restored with
+            or without a target.
+        params: The parameters, as `tx.init` takes them.
+        step: The number of updates applied, for a stock state that does not count them.
+
+    Raises:
+        PlanError: If `saved` is damaged or does not fit, or the plan cannot take over.
+
+    >>> import jax.numpy as jnp, lrplan.optax
+    >>> tx, params = lrplan.optax.optimizer({"lr": 1}), {"w": jnp.ones(2)}
+    >>> _, saved = tx.update(params, tx.init(params))
+    >>> int(resume(tx, saved, params).step)
+    1
     """
     fresh = tx.init(params)
     blank = only_state(fresh)
-    run = Run._of(timeline_of(blank.record, blank.step))
-    first, mark = run._timeline.era, int(blank.marks[0])
+    controller = Controller(timeline_of(blank.record, blank.step))
+    first, mark, names = controller.era, int(blank.marks[0]), row_names(controller.timeline())
     if node := _saved.our_node(saved):
-        line, news, old_counts = _from_ours(run, node, mark)
-        moments = node.get("moments") or {}
+        (timeline, warning), old_counts = _from_ours(controller, node, mark)
+        new_moments, _ = _moments_by_name(blank.moments, node.get("moments") or {})
     else:
-        line, moments = _from_stock(run, saved, blank.moments, step)
-        news, old_counts = "", None
-    # The state's rows are in the order of these parameters, whatever order the saved ones had.
-    line.eras[-1] = line.era.regrouped(line.era.groups)
-    line.era.model = first.model
-    names = row_names(line)
-    new_moments, arrived = _moments_by_name(blank.moments, moments)
-    if old_counts is None:
+        count, moments = _from_stock(first, saved, blank.moments, step)
+        new_moments, arrived = _moments_by_name(blank.moments, moments)
         leaves = {name for name, _, _ in named_leaves(params)}
         had = {row for row in names if _leaf_of(row, leaves) in arrived or not moments}
-        old_counts = dict.fromkeys(had, line.step)
-        news = adopted(line.era, line.step, dict.fromkeys([*had, *sorted(arrived - leaves)]))
-    elif blank.moments and not moments:
+        old_counts = dict.fromkeys(had, count)
+        timeline, warning = controller.started_at(
+            count, dict.fromkeys([*had, *sorted(arrived - leaves)])
+        )
+    if node and blank.moments and not node.get("moments"):
         old_counts = {}
     state = blank._replace(
-        step=replaced(blank.step, line.step),
+        step=replaced(blank.step, timeline.step),
         count=replaced(blank.count, [old_counts.get(name, 0) for name in names]),
-        factor=replaced(blank.factor, factors(line, names)),
-        marks=replaced(blank.marks, Marks(mark, _courses.register(first, line.era), mark, 0)),
-        record=replaced(blank.record, record_of(line)),
+        factor=replaced(blank.factor, factors(timeline, names)),
+        marks=replaced(
+            blank.marks, Fingerprints(mark, _curves.register(first, timeline.era), mark, 0)
+        ),
+        record=replaced(blank.record, record_of(timeline)),
         moments=new_moments,
     )
-    if node and np.shape(unboxed(node["ratio"])) == blank.ratio.shape and not news:
+    if node and np.shape(unboxed(node["ratio"])) == blank.ratio.shape and not warning:
         state = state._replace(ratio=replaced(blank.ratio, unboxed(node["ratio"])))
-    fresh, losses = _saved.wrappers_carried(fresh, saved, line.step)
-    announce(news, *losses)
+    fresh, losses = _saved.wrappers_carried(fresh, saved, timeline.step)
+    announce(warning, *losses)
     return with_state(fresh, state)
 
 
 def _from_ours(
-    run: Run, node: Mapping[str, Any], mark: int
-) -> tuple[Timeline, str, dict[str, int]]:
+    controller: Controller, node: Mapping[str, Any], mark: int
+) -> tuple[Change, dict[str, int]]:
     past = timeline_of(node["record"], node["step"])
     counts = np.asarray(unboxed(node["count"])).tolist()
-    kept = set(moment_names(past.era.brief.plan.optimizer))
+    kept = set(moment_names(past.era.optimizer))
     if np.shape(counts) != (len(row_names(past)),) or set(node.get("moments") or ()) != kept:
-        raise stored.damaged("its counts or its moments do not go with its record")
+        raise damaged("its counts or its moments do not go with its record")
     by_name = dict(zip(row_names(past), counts, strict=True))
-    marks = Marks(*np.asarray(unboxed(node["marks"])).tolist())
+    marks = Fingerprints(*np.asarray(unboxed(node["marks"])).tolist())
     if marks.updated_by != marks.plan:
         # Another plan has updated it, as `follow` would have. Only if it was this one, on the
-        # course that it takes from update 0, can the rates since then be told.
-        brief = run._in_hand
-        plain = replace(brief, plan=brief.plan.replace(blend=None))
-        since = replace(past, step=marks.since).changed(plain, run._model, "resume", "follow")
-        if marks.updated_by == mark and not _courses.register(run._timeline.era, since.era):
-            return replace(since, step=past.step, given=brief), report(past.era, since.era), by_name
-        past.horizon = past.step
-    return *run._resumed(past), by_name
+        # curves that it has from update 0, can the rates since then be told.
+        change = controller.followed(past, marks.since)
+        if marks.updated_by == mark and not _curves.register(controller.era, change.timeline.era):
+            return change, by_name
+        past = replace(past, known_from=past.step)
+    return controller.resumed(past), by_name
 
 
 def _from_stock(
-    run: Run, saved: Any, wanted: Mapping[str, Any], step: int | None
-) -> tuple[Timeline, dict[str, Any]]:
-    optimizer, line = run.plan.optimizer, run._timeline
+    era: Era, saved: Any, wanted: Mapping[str, Any], step: int | None
+) -> tuple[int, dict[str, Any]]:
+    optimizer = era.optimizer
     node = _saved.only_node_with(saved, "nu") or _saved.only_node_with(saved, "trace") or {}
     moments = {key: node[key] for key in ("mu", "nu", "nu_max", "trace") if key in node}
     # Optax's amsgrad, rmsprop and lars keep other quantities under the same names.
@@ -119,20 +128,13 @@ def _from_stock(
             "Pass the state of lrplan.optax.optimizer, or of Optax's adam, adamw or sgd, and give "
             "the plan the same optimizer.",
         )
-    era = line.era
-    curves = [curve(g.track) for g in era.groups for curve in (era.rate_curve, era.decay_curve)]
-    moves = (
-        era.option_curves
-        or era.next_thaw(0) < np.inf
-        or not all(isinstance(c, Constant) for c in curves)
-    )
-    if count is None and moves:
+    if count is None and not is_steady(era):
         raise PlanError(
             "this stock state does not count its updates, so the plan cannot know where "
             "the run stands",
             "Pass step=, the number of updates already applied.",
         )
-    return replace(line, step=count or 0), moments
+    return count or 0, moments
 
 
 def _moments_by_name(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from lrplan._checkpoints import packed
 from lrplan._errors import PlanError
-from lrplan._run import packed
-from lrplan._run.binding import Binding
-from lrplan._run.run import Run
-from lrplan._run.timeline import Timeline
+from lrplan._run import Binding, Controller, Run, Timeline, controller_of, run_for
 from lrplan.optax._names import is_box, unboxed
 
 
@@ -24,24 +23,24 @@ class PlanState(NamedTuple):
     factor: Any  # the adjustments
     peak: Any  # under which they were made
     ratio: Any  # the last trust ratios
-    marks: Any  # see Marks
+    marks: Any  # see Fingerprints
     record: Any  # the run's state, compressed into a buffer of fixed size
     moments: dict[str, Any]
 
 
-class Marks(NamedTuple):
+class Fingerprints(NamedTuple):
     plan: Any  # the fingerprint of the plan in the record
-    course: Any  # that of its era, where a restart, a blend or the like has shaped it; or 0
+    curves: Any  # that of its era, where a restart, a blend or the like has shaped it; or 0
     updated_by: Any  # that of the plan that made the last update
     since: Any  # the first update that it made
 
 
-def row_names(line: Timeline) -> list[str]:
-    return [param.name for param in line.era.model.params]
+def row_names(timeline: Timeline) -> list[str]:
+    return [param.name for param in timeline.era.model.params]
 
 
-def factors(line: Timeline, names: Sequence[str]) -> list[float]:
-    return [line.era.group_of(name).factor for name in names]
+def factors(timeline: Timeline, names: Sequence[str]) -> list[float]:
+    return [timeline.era.group_of(name).factor for name in names]
 
 
 def timeline_of(record: Any, step: Any) -> Timeline:
@@ -53,8 +52,8 @@ def timeline_of(record: Any, step: Any) -> Timeline:
     return packed.unpack(np.asarray(unboxed(record)).astype(np.uint8).tobytes(), int(unboxed(step)))
 
 
-def record_of(line: Timeline) -> Any:
-    return np.frombuffer(packed.pack(line), np.uint8)
+def record_of(timeline: Timeline) -> Any:
+    return np.frombuffer(packed.pack(timeline), np.uint8)
 
 
 def replaced(old: Any, values: Any) -> Any:
@@ -104,57 +103,73 @@ class _Snapshot(Binding):
 
 
 def run_of(opt_state: Any) -> Run:
-    """The run in an optimizer's state, at any nesting. It is a copy: `with_run` puts it back."""
+    """The run in an optimizer's state, at any nesting. It is a copy: `with_run` puts it back.
+
+    Args:
+        opt_state: The state, a `TrainState` or an `nnx.Optimizer`, outside `jit`.
+
+    Raises:
+        PlanError: If it holds no plan or several, or was restored and updated without `resume`.
+    """
     state = only_state(opt_state)
     if isinstance(unboxed(state.step), jax.core.Tracer):
         raise PlanError(
             "a run cannot be read inside jit", "Read it from the state that jit returns."
         )
-    line = timeline_of(state.record, state.step)
-    marks = Marks(*np.asarray(unboxed(state.marks)).tolist())
+    timeline = timeline_of(state.record, state.step)
+    marks = Fingerprints(*np.asarray(unboxed(state.marks)).tolist())
     if marks.updated_by != marks.plan:
         raise PlanError(
             f"since update {marks.since:,} this state has been updated without the plan and "
             "history that it records",
             "After a restore, call state = lrplan.optax.resume(tx, state, params).",
         )
-    run = Run._of(line)
+    controller = Controller(timeline)
     rows = zip(
-        row_names(line),
+        row_names(timeline),
         *(np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count)),
         strict=True,
     )
-    trusted = {n: r for n, r, count in rows if count and line.era.group_of(n).track.settings.trust}
-    run._binding = _Snapshot(trusted)
-    run._notice_overrun()
-    return run
+    trusted = {n: r for n, r, count in rows if count and timeline.era.group_of(n).trust}
+    controller.binding = _Snapshot(trusted)
+    controller.warn_if_past_total()
+    return run_for(controller)
 
 
 def with_run(opt_state: Any, run: Run) -> Any:
     """The state with the adjustments of a run that `run_of` gave. Nothing is compiled again.
 
-    An `nnx.Optimizer` is changed in place, and returned.
+    Args:
+        opt_state: What `run_of` was given. An `nnx.Optimizer` is changed in place, and returned.
+        run: The run, after `scale`, `set_lr` or `observe`.
+
+    Raises:
+        PlanError: If the run has another plan or another step than the state.
+
+    >>> import jax.numpy as jnp, lrplan.optax
+    >>> state = lrplan.optax.optimizer({"lr": 1}).init({"w": jnp.ones(2)})
+    >>> run = run_of(state)
+    >>> run.scale(0.5)
+    >>> run_of(with_run(state, run)).lr("w")
+    0.5
     """
-    state, held, line = only_state(opt_state), run_of(opt_state)._timeline, run._timeline
-    if (line.era.brief, line.era.step, line.era.event, line.era.model) != (
-        held.era.brief,
-        held.era.step,
-        held.era.event,
-        held.era.model,
-    ):
+    state = only_state(opt_state)
+    held, timeline = (controller_of(each).timeline() for each in (run_of(opt_state), run))
+    identity = operator.attrgetter("request", "step", "event", "model")
+    if identity(timeline.era) != identity(held.era):
         raise PlanError(
             "the run has another plan than the state, and a plan is compiled into its "
             "transformation",
             "Build a new one with lrplan.optax.optimizer, and call lrplan.optax.resume.",
         )
-    if line.step != held.step:
+    if timeline.step != held.step:
         raise PlanError(
-            f"the run is at update {line.step:,}, but the state is at {held.step:,}",
+            f"the run is at update {timeline.step:,}, but the state is at {held.step:,}",
             "Take a new run with run_of(state) for each adjustment.",
         )
     new = state._replace(
-        factor=replaced(state.factor, factors(line, row_names(line))),
-        record=replaced(state.record, record_of(line)),
+        factor=replaced(state.factor, factors(timeline, row_names(timeline))),
+        record=replaced(state.record, record_of(timeline)),
     )
     if is_box(state.factor) and hasattr(opt_state, "opt_state"):
         state.factor[...], state.record[...] = unboxed(new.factor), unboxed(new.record)

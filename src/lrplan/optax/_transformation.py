@@ -10,20 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from lrplan._checkpoints import fingerprint
 from lrplan._errors import PlanError, some, within
 from lrplan._parameters.patterns import parse_pattern
 from lrplan._plan.plan import PlanSource
-from lrplan._run import updates as rules
-from lrplan._run.brief import Brief, TotalLike
-from lrplan._run.era import Era
-from lrplan._run.rows import rows_at
-from lrplan._run.takeover import first_era
-from lrplan._run.timeline import Timeline
-from lrplan._schedules.clock import Units
-from lrplan.optax import _courses
+from lrplan._rates.traced import rows_at
+from lrplan._run import Controller, Era, Request, TotalLike, Units
+from lrplan._updates import rules
+from lrplan.optax import _curves
 from lrplan.optax._arrays import Arrays
 from lrplan.optax._names import Leaf, describe, named_leaves
-from lrplan.optax._state import Marks, PlanState, record_of
+from lrplan.optax._state import Fingerprints, PlanState, record_of
 
 
 def optimizer(
@@ -37,8 +34,17 @@ def optimizer(
 ) -> Any:
     """The plan as an Optax transformation. Its `update` also takes `lr_scale=`.
 
-    `stacked` has patterns for the leaves whose first axis counts layers, as `scan` makes them:
-    with `stacked="blocks"`, layer 3 of `blocks.kernel` is named `blocks.3.kernel`.
+    Args:
+        plan: A `Plan`, a mapping or a file's path.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        stacked: Patterns for the leaves whose first axis counts layers, as `scan` makes them.
+            With `stacked="blocks"`, layer 3 of `blocks.kernel` is named `blocks.3.kernel`.
+
+    Raises:
+        PlanError: If the plan has a mistake. One that depends on the parameters shows at `init`.
 
     >>> import jax.numpy as jnp
     >>> tx = optimizer({"optimizer": "sgd", "lr": 0.5, "rules": [{"match": "b", "frozen": True}]})
@@ -47,12 +53,8 @@ def optimizer(
     >>> float(updates["a"]), bool(updates["b"] == 0)
     (-0.5, True)
     """
-    units = Units(
-        updates_per_epoch=updates_per_epoch,
-        samples_per_update=samples_per_update,
-        tokens_per_update=tokens_per_update,
-    )
-    brief = Brief.of(plan, total, units)
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+    request = Request.of(plan, total, units)
     with within("stacked"):
         patterns = tuple(map(parse_pattern, [stacked] if isinstance(stacked, str) else stacked))
     known: dict[Any, _Bound] = {}
@@ -61,13 +63,13 @@ def optimizer(
         # By names, not by structure: NNX passes boxed parameters to `init`, and bare ones later.
         key = tuple((name, np.shape(array)) for name, array, _ in named_leaves(tree))
         if key not in known:
-            known[key] = _Bound(brief, tree, patterns)
+            known[key] = _Bound(request, tree, patterns)
         return known[key]
 
     def init(params: Any) -> PlanState:
         if type(params).__name__ == "_ParamsPlaceholder":
             # optax.tree_map_params asks which parts of the state are shaped like the parameters.
-            moments = dict.fromkeys(rules.moment_names(brief.plan.optimizer), params)
+            moments = dict.fromkeys(rules.moment_names(request.plan.optimizer), params)
             return PlanState(0, 0, 0, 0, 0, 0, 0, moments)
         return bound(params).init(params)
 
@@ -82,15 +84,16 @@ def optimizer(
 class _Bound:
     """The plan, resolved against one tree of parameters."""
 
-    def __init__(self, brief: Brief, tree: Any, stacked: Sequence[str]) -> None:
+    def __init__(self, request: Request, tree: Any, stacked: Sequence[str]) -> None:
         model, self.leaves = describe(tree, stacked)
-        self.era = first_era(brief, model)
+        self.start = Controller.start(request, model).timeline()
+        self.era = self.start.era
         self.names = [param.name for param in model.params]
-        self.mark = _courses.plan_mark(self.era)
-        self.optimizer = brief.plan.optimizer
-        self.settings = [self.era.group_of(name).track.settings for name in self.names]
-        self.peaks = np.array([each.peak for each in self.settings], np.float32)
-        with brief.plan._located():
+        self.mark = fingerprint.of_plan(self.era)
+        self.optimizer = self.era.optimizer
+        self.groups = list(map(self.era.group_of, self.names))
+        self.peaks = np.array([each.peak for each in self.groups], np.float32)
+        with request.plan._located():
             jax.eval_shape(lambda step: rows_at(self.era, self.names, step), jnp.int32(0))
 
     def init(self, params: Any) -> PlanState:
@@ -101,8 +104,8 @@ class _Bound:
             factor=jnp.ones(rows, float),
             peak=jnp.array(self.peaks),
             ratio=jnp.ones(rows, jnp.float32),
-            marks=jnp.array(Marks(self.mark, 0, self.mark, 0), jnp.int32),
-            record=jnp.array(record_of(Timeline([self.era], self.era.brief))),
+            marks=jnp.array(Fingerprints(self.mark, 0, self.mark, 0), jnp.int32),
+            record=jnp.array(record_of(self.start)),
             moments={
                 key: jax.tree.map(jnp.zeros_like, params)
                 for key in rules.moment_names(self.optimizer)
@@ -117,11 +120,11 @@ class _Bound:
         state = jax.tree.map(jnp.asarray, state)  # a restored one may hold NumPy's arrays
         weights = self._weights(params)
         scales = self._scales(lr_scale)
-        marks = Marks(*state.marks)
-        eras = _courses.eras_of(self.mark, self.era)
+        marks = Fingerprints(*state.marks)
+        eras = _curves.eras_of(self.mark, self.era)
         is_ours = marks.plan == self.mark
-        rows, known = _courses.rows_on(
-            jnp.where(is_ours, marks.course, 0), eras, self.names, state.step
+        rows, known = _curves.rows_on(
+            jnp.where(is_ours, marks.curves, 0), eras, self.names, state.step
         )
         # Under another plan, as in any change, an adjustment lasts only while its peak does.
         factor = jnp.where(is_ours | (state.peak == self.peaks), state.factor, 1)
@@ -166,12 +169,10 @@ class _Bound:
     ) -> tuple[Any, rules.Moments, Any]:
         grad = jnp.asarray(grad)
         dtype = grad.dtype if weight is None else jnp.result_type(weight)
-        settings = self.settings[leaf.rows.start : leaf.rows.stop]
-        thaws = {
-            e.group_of(self.names[r]).track.settings.thaw for e in eras.values() for r in leaf.rows
-        }
+        groups = self.groups[leaf.rows.start : leaf.rows.stop]
+        in_any_era = [era.group_of(self.names[row]) for era in eras.values() for row in leaf.rows]
         # Adding -0.0 changes no bit of a weight, not even of one that is -0.0.
-        if thaws == {None}:
+        if not any(group.ever_trains for group in in_any_era):
             return jnp.full_like(grad, -0.0, dtype), moments, None
         along = (len(leaf.rows), *[1] * (grad.ndim - 1)) if leaf.stacked else ()
         wide = jnp.promote_types(dtype, jnp.float32)
@@ -184,20 +185,20 @@ class _Bound:
             rate *= jnp.reshape(scale, along) if per_layer else scale
         trusts = [
             (None if all(mask) else np.reshape(mask, along), trust)
-            for trust in dict.fromkeys(each.trust for each in settings)
-            if trust and (mask := [each.trust == trust for each in settings])
+            for trust in dict.fromkeys(each.trust for each in groups)
+            if trust and (mask := [each.trust == trust for each in groups])
         ]
-        turn = rules.Turn(
-            rate, decay if any(each.decay for each in settings) else None, debias, trusts
+        args = rules.UpdateArgs(
+            rate, decay if any(each.has_decay for each in groups) else None, debias, trusts
         )
         weight, grad, widened = jax.tree.map(
             lambda a: jnp.asarray(a, wide), (weight, grad, moments)
         )
         step, new, ratio = rules.update(
-            self.optimizer, options, turn, weight, grad, widened, Arrays(leaf.stacked)
+            groups[0].optimizer, options, args, weight, grad, widened, Arrays(leaf.stacked)
         )
         new = {key: array.astype(moments[key].dtype) for key, array in new.items()}
-        if thaws != {0}:
+        if not all(group.always_trains for group in in_any_era):
             step = jnp.where(training > 0, step, -0.0)
             new = {key: jnp.where(training > 0, array, moments[key]) for key, array in new.items()}
         return step.astype(dtype), new, ratio
@@ -223,7 +224,7 @@ class _Bound:
                 "the state is of other parameters, or of another optimizer",
                 "Make it with tx.init(params), or with lrplan.optax.resume(tx, saved, params).",
             )
-        if params is None and any(each.decay or each.trust for each in self.settings):
+        if params is None and any(each.has_decay or each.trust for each in self.groups):
             raise PlanError(
                 "weight decay and trust need the weights", "Call update(grads, state, params)."
             )

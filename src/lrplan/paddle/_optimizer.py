@@ -8,14 +8,23 @@ from typing import Any
 import numpy as np
 import paddle
 
+from lrplan._checkpoints import by_name
 from lrplan._errors import PlanError, quote
+from lrplan._plan.optimizers import Optimizer
 from lrplan._plan.plan import PlanSource
-from lrplan._run import by_name, updates
-from lrplan._run.binding import Binding
-from lrplan._run.brief import TotalLike
-from lrplan._run.era import Era
-from lrplan._run.run import Run, announce
+from lrplan._run import (
+    Binding,
+    Controller,
+    Era,
+    Request,
+    TotalLike,
+    Units,
+    announce,
+    controller_of,
+    run_for,
+)
 from lrplan._schedules.maths import SCALAR
+from lrplan._updates import rules
 from lrplan.paddle._names import describe, own_multiplier
 
 _MASTER = "master"  # among a half-precision weight's moments, the weight in float32
@@ -31,23 +40,29 @@ def optimizer(
     tokens_per_update: float | None = None,
     grad_clip: Any = None,
 ) -> PlannedOptimizer:
-    """The plan's optimizer over a layer, or a mapping of names to parameters or layers.
+    """The plan's optimizer, with a `.run`, and no scheduler to step.
 
-    There is no scheduler to step. A parameter's own `learning_rate` multiplies its peak.
+    A parameter's own `learning_rate` multiplies its peak.
+
+    Args:
+        model: A layer, or a mapping of names to parameters or layers.
+        plan: A `Plan`, a mapping or a file's path.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        grad_clip: One of Paddle's clips, such as `paddle.nn.ClipGradByGlobalNorm`.
+
+    Raises:
+        PlanError: If the plan has a mistake, the graph is static, or a parameter has a regularizer.
     """
     if not paddle.in_dynamic_mode():
         raise PlanError("static graphs are not supported", "Call paddle.disable_static().")
     described, tensors = describe(model)
-    run = Run(
-        plan,
-        described,
-        total,
-        updates_per_epoch=updates_per_epoch,
-        samples_per_update=samples_per_update,
-        tokens_per_update=tokens_per_update,
-    )
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+    controller = Controller.start(Request.of(plan, total, units), described)
     trained = {param.name: tensors[param.name] for param in described.params if not param.frozen}
-    return PlannedOptimizer(run, trained, grad_clip)
+    return PlannedOptimizer(controller, trained, grad_clip)
 
 
 def _tensor(value: Any, like: Any) -> Any:
@@ -72,22 +87,22 @@ def _widened(tensor: Any) -> Any:
 
 
 class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[misc]
-    def __init__(self, run: Run, tensors: dict[str, Any], grad_clip: Any) -> None:
+    def __init__(self, controller: Controller, tensors: dict[str, Any], grad_clip: Any) -> None:
         super().__init__(0.0, list(tensors.values()), grad_clip=grad_clip)
-        self.run = run
+        self.run = run_for(controller)
         self._tensors = tensors
         self._multi_precision = True  # amp.decorate(master_weight=False) turns it off
         self._counts: dict[str, int] = {}
-        self._moments: dict[str, updates.Moments] = {}
+        self._moments: dict[str, rules.Moments] = {}
         self._ratios: dict[str, Any] = {}
-        run._binding = self
+        controller.binding = self
 
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self._ratios.items()}
 
     @paddle.no_grad()  # type: ignore[untyped-decorator]
     def step(self) -> None:
-        era, step = self.run._era_at(None)
+        era, step = controller_of(self.run).era, self.run.step
         reached = {name: t for name, t in self._tensors.items() if t.grad is not None}
         # GradScaler steps an optimizer even after an overflow, and leaves the skipping to it.
         overflowed = bool(self._get_auxiliary_var("found_inf"))
@@ -98,33 +113,40 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         # once, and would never see a thaw.
         names = [name for name in reached if not era.group_of(name).frozen(step)]
         for name in names:
-            self._check(name, reached[name], era)
+            self._check_weight(name, reached[name], era)
         pairs = [(reached[name], reached[name].grad) for name in names]
         if self._grad_clip is not None and pairs:
             pairs = self._grad_clip(pairs)
-        rates, decays, options = era.next_rates(step), era.next_decays(step), era.options(step)
+        rates, decays, scheduled = (
+            era.next_rates(step),
+            era.next_decays(step),
+            era.scheduled_options(step),
+        )
         for name, (_, grad) in zip(names, pairs, strict=True):
             index = era.index_of[name]
             self._counts[name] = count = self._counts.get(name, 0) + 1
-            debias = updates.debiasing(era.brief.plan.optimizer, options, count, SCALAR)
-            trust = era.groups[index].track.settings.trust
+            optimizer, trust = era.groups[index].optimizer, era.groups[index].trust
+            options = optimizer.__dict__ | scheduled
+            debias = rules.debiasing(optimizer, options, count, SCALAR)
             trusts = [(None, trust)] if trust else []
-            turn = updates.Turn(rates[index], decays[index] or None, debias, trusts)
-            self._update(name, _widened(grad), turn, options)
+            args = rules.UpdateArgs(rates[index], decays[index] or None, debias, trusts)
+            self._update(name, _widened(grad), optimizer, options, args)
         self.run.advance()
 
-    def _update(self, name: str, grad: Any, turn: updates.Turn, options: dict[str, Any]) -> None:
+    def _update(
+        self, name: str, grad: Any, optimizer: Optimizer, options: Any, args: rules.UpdateArgs
+    ) -> None:
         weight, held = self._tensors[name], self._moments.get(name, {})
-        optimizer, wide = self.run.plan.optimizer, _widened(weight)
+        wide = _widened(weight)
         if _MASTER in held:  # but where something else has written the weight, that holds
             rounded = _widened(held[_MASTER].astype(weight.dtype))
             wide = paddle.where(rounded == wide, held[_MASTER], wide)
         moments = {
             key: held[key] if key in held else paddle.zeros_like(wide)
-            for key in updates.moment_names(optimizer)
+            for key in rules.moment_names(optimizer)
         }
-        change, moments, ratio = updates.update(
-            optimizer, options, turn, wide, grad, moments, _ARRAYS
+        change, moments, ratio = rules.update(
+            optimizer, options, args, wide, grad, moments, _ARRAYS
         )
         wide = wide + change
         paddle.assign(wide.astype(weight.dtype), weight)
@@ -134,7 +156,7 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             self._ratios[name] = ratio
 
     @staticmethod
-    def _check(name: str, weight: Any, era: Era) -> None:
+    def _check_weight(name: str, weight: Any, era: Era) -> None:
         if weight.grad.is_selected_rows():
             raise PlanError(
                 f"{quote(name)} has a sparse gradient", "Build the layer with sparse=False."
@@ -164,7 +186,7 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
     set_lr_scheduler = set_lr
 
     def state_dict(self) -> dict[str, Any]:
-        return by_name.flatten(self.run, self._counts, self._moments)
+        return by_name.flatten(controller_of(self.run).timeline(), self._counts, self._moments)
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take moments and progress from the checkpoint, by name, and rates from the plan."""
@@ -174,16 +196,15 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
                 "that change from process to process",
                 "Load none, and call optimizer.run.advance(n) with the updates that are done.",
             )
-        loaded = by_name.unflatten(self.run, state_dict[by_name.RUN_KEY], state_dict)
-        moments = {
-            name: {
-                k: paddle.to_tensor(np.array(a), place=self._tensors[name].place)
-                for k, a in own.items()
-            }
-            for name, own in loaded.moments.items()
-        }
-        self.run._adopt(loaded.line)
-        self._counts, self._moments = loaded.counts, moments
-        announce(loaded.news)
+        past, counts, found = by_name.unflatten(state_dict[by_name.RUN_KEY], state_dict)
+        controller = controller_of(self.run)
+        change = controller.resumed(past)
+        counts, moments = by_name.for_model(controller.era.model, counts, found)
+        for name, own in moments.items():
+            place = self._tensors[name].place
+            own.update({key: paddle.to_tensor(np.array(a), place=place) for key, a in own.items()})
+        controller.commit(change)
+        self._counts, self._moments = counts, moments
+        announce(change.warning)
 
     load_state_dict = set_state_dict

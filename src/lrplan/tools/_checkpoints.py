@@ -9,16 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lrplan._checkpoints import packed
+from lrplan._checkpoints.state import restore
 from lrplan._errors import PlanError, warn
 from lrplan._plan.files import FORMATS
-from lrplan._run import packed, stored
-from lrplan._run.run import Run
+from lrplan._run import Controller, Run, Timeline, run_for
 from lrplan.tools._files import distributed_values, nested, orbax_values, reading, torch_file
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One optimizer in a checkpoint, under `key`. A stock one has no `run`, and maybe no `step`."""
+    """One optimizer in a checkpoint, as `inspect` found it.
+
+    Args:
+        key: Where in the checkpoint it lies.
+        step: The updates that it has applied, or None if it does not say.
+        rates: Each group's rate, by label.
+        run: Its run, or None for a stock optimizer.
+    """
 
     key: str
     step: int | None
@@ -30,6 +38,12 @@ def inspect(checkpoint: str | os.PathLike[str]) -> list[Checkpoint]:
     """Each optimizer in a torch file, or in a Trainer, distributed or Orbax folder.
 
     No code in the checkpoint is run, and its tensors stay on disk.
+
+    Args:
+        checkpoint: The file or the folder.
+
+    Raises:
+        PlanError: If it cannot be read, or holds no optimizer's state.
     """
     path = Path(checkpoint).expanduser()
     with reading(path, "a checkpoint"):
@@ -59,12 +73,13 @@ def runs_in(source: Any) -> list[tuple[str, Run]]:
     return found
 
 
-def _of_run(key: str, run: Run) -> Checkpoint:
+def _of_run(key: str, timeline: Timeline) -> Checkpoint:
+    run = run_for(Controller(timeline))
     return Checkpoint(key, run.step, run.rates(), run)
 
 
 def _of_record(key: str, text: str) -> Checkpoint:
-    return _of_run(key, Run._of(stored.restore(json.loads(text)["run"])))
+    return _of_run(key, restore(json.loads(text)["run"]))
 
 
 def _in_file(path: Path, trainer_step: int | None = None) -> Iterator[Checkpoint]:
@@ -74,7 +89,7 @@ def _in_file(path: Path, trainer_step: int | None = None) -> Iterator[Checkpoint
     for key, node in nested(saved):
         groups = node.get("param_groups")
         if node.get("format") == "lrplan":
-            yield _of_run(key, Run._of(stored.restore(node)))
+            yield _of_run(key, restore(node))
         elif isinstance(groups, list | tuple) and groups:
             by_name = all(isinstance(name, str) for group in groups for name in group["params"])
             if "lrplan" in groups[0] and ("lrplan_names" in node or by_name):
@@ -149,4 +164,4 @@ def _in_orbax(folder: Path) -> Iterator[Checkpoint]:
                     "it does not record",
                     "Call lrplan.optax.resume after every restore.",
                 )
-            yield _of_run(key, Run._of(packed.unpack(record.tobytes(), int(step))))
+            yield _of_run(key, packed.unpack(record.tobytes(), int(step)))

@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lrplan._errors import PlanError
-from lrplan._run.brief import Brief, TotalLike
-from lrplan._run.differences import plan_differences
-from lrplan._run.names import printable, summary
-from lrplan._run.run import Run
-from lrplan._run.takeover import first_era
-from lrplan._run.timeline import Timeline
-from lrplan._schedules.clock import Units
+from lrplan._parameters.names import printable, summary
+from lrplan._run import (
+    Controller,
+    Request,
+    Run,
+    Timeline,
+    TotalLike,
+    Units,
+    controller_of,
+    plan_differences,
+)
 from lrplan._schedules.maths import whole_step
 from lrplan.tools._checkpoints import is_checkpoint, runs_in
 from lrplan.tools._models import model_of
@@ -25,7 +29,14 @@ _MOST_ROWS = 16
 
 @dataclass(frozen=True)
 class Difference:
-    """True if a resume would change anything. `rates` has (before, after) at `step`, by name."""
+    """What `diff` found. It is true if a resume would change anything, and prints as a report.
+
+    Args:
+        step: The update at which rates are compared.
+        changes: Each difference, in words.
+        rates: (before, after) for each parameter whose rate differs there.
+        remark: What else there is to say, such as that a resume would be refused.
+    """
 
     step: int
     changes: list[str]
@@ -67,8 +78,22 @@ def diff(
 ) -> Difference:
     """What would change if `a`, a plan, a checkpoint or a run, were resumed under `b`.
 
-    Two plans are compared at update `at`; a checkpoint at its own step, or at a later `at`.
-    What is not given (total, units, model) is the checkpoint's. `optimizer` picks one of several.
+    What is not given (total, units, model) is the checkpoint's.
+
+    Args:
+        a: A plan, a checkpoint's path or a `Run`.
+        b: The plan that would take over; or, if `a` is none, a checkpoint or run that has it.
+        model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
+        at: The update at which to compare. By default a checkpoint's own, or 0.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        optimizer: Which of a checkpoint's optimizers, counted from 1.
+        **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
+
+    Raises:
+        PlanError: If a plan has a mistake, or a checkpoint cannot be read.
+
+    >>> diff({"lr": 1}, {"lr": 0.5}).changes
+    ['lr: 1 -> 0.5']
     """
     params = None if model is None else model_of(model)
     if _is_saved(b):
@@ -76,30 +101,32 @@ def diff(
             raise PlanError(
                 "the checkpoint comes first", "Swap them: the second takes over from the first."
             )
-        b = _saved(b, optimizer).era.brief.plan
+        b = _saved(b, optimizer).era.request.plan
     if _is_saved(a):
         old = _saved(a, optimizer)
         new = old.given.updated(b, total, Units(**units))
     elif params is None:
         return _of_plans_alone(a, b, at or 0, total, units)
     else:
-        old = show(a, params, at=at or 0, total=total, **units)._timeline
-        new = Brief.of(b, total, Units(**units))
+        old = _saved(show(a, params, at=at or 0, total=total, **units), None)
+        new = Request.of(b, total, Units(**units))
     params = params or old.era.model
-    first_era(new, params)  # a mistake in the plan itself is an error, not a difference
+    controller = Controller.start(
+        new, params
+    )  # a mistake in the plan itself is an error, not a difference
     step = old.step if at is None else whole_step(at)
     if step < old.step:
         raise PlanError(
             f"update {step:,} lies before the checkpoint's, {old.step:,}", "Ask for a later one."
         )
     try:
-        line, news = old.given_anew(new, params, "resume")
+        timeline, warning = controller.resumed(old)
     except PlanError as refusal:
-        changes = plan_differences(old.era.brief, new) or ["the model differs"]
+        changes = plan_differences(old.era.request, new) or ["the model differs"]
         return Difference(step, changes, remark=f"\nA resume would be refused: {refusal}")
-    if line.era is old.era:
-        return Difference(step, [], remark=news)
-    return _between(old, line, step)
+    if len(timeline.eras) == len(old.eras):
+        return Difference(step, [], remark=warning)
+    return _between(old, timeline, step)
 
 
 def _between(old: Timeline, new: Timeline, step: int) -> Difference:
@@ -117,11 +144,11 @@ def _between(old: Timeline, new: Timeline, step: int) -> Difference:
 
 def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, Any]) -> Difference:
     """Without a model, rates are those of a parameter that no rule selects."""
-    briefs = [Brief.of(plan, total, Units(**units)) for plan in (a, b)]
-    first, second = [each.plan.replace(rules=None, layer_decay=None) for each in briefs]
+    requests = [Request.of(plan, total, Units(**units)) for plan in (a, b)]
+    first, second = [each.plan.replace(rules=None, layer_decay=None) for each in requests]
     shared = diff(first, second, {"what no rule selects": ()}, at=at, total=total, **units)
-    changes = plan_differences(*briefs)
-    selects = any(each.plan.rules or each.plan.layer_decay for each in briefs)
+    changes = plan_differences(*requests)
+    selects = any(each.plan.rules or each.plan.layer_decay for each in requests)
     remark = shared.remark if shared or not changes else ""
     if changes and selects:
         remark += "\nGive a model to see what each layer would get."
@@ -134,9 +161,9 @@ def _is_saved(source: Any) -> bool:
 
 def _saved(source: Any, optimizer: int | None) -> Timeline:
     if isinstance(source, Run):
-        return source._line
+        return controller_of(source).timeline()
     runs = runs_in(source)
     if optimizer not in range(1, len(runs) + 1) and (optimizer is not None or len(runs) > 1):
         fix = f"Choose one with --optimizer, from 1 to {len(runs)}."
         raise PlanError(f"{source}: holds {len(runs)} runs", fix)
-    return runs[(optimizer or 1) - 1][1]._timeline
+    return _saved(runs[(optimizer or 1) - 1][1], None)

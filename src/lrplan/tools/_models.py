@@ -53,9 +53,9 @@ def _of_object(model: Any) -> Model:
 
         return describe_paddle(model)[0]
     if "torch" in packages:
-        from lrplan.torch._names import entries_of, parts_of
+        from lrplan.torch._params.names import describe, entries_of, parts_of
 
-        return Model(tuple(entry.param() for entry in entries_of(parts_of(model)).values()))
+        return describe(entries_of(parts_of(model)))
     is_tree = isinstance(model, Mapping) and any(isinstance(v, Mapping) for v in model.values())
     if is_tree or packages & {"flax", "equinox"}:
         from lrplan.optax._names import describe as describe_tree

@@ -8,8 +8,8 @@ from typing import Any
 
 from lrplan._errors import PlanError
 from lrplan._parameters.depth import exponents
+from lrplan._parameters.names import compact
 from lrplan._parameters.param import Model
-from lrplan._run.names import compact
 from lrplan.tools._models import model_of
 
 _HEAD = """\
@@ -25,7 +25,14 @@ schedule:              # multiplies the peak
 
 
 def init(model: Any) -> str:
-    """The text of a commented YAML plan for this model."""
+    """The text of a commented YAML plan for this model.
+
+    Args:
+        model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
+
+    Raises:
+        PlanError: If the model cannot be read.
+    """
     described = model_of(model)
     try:
         depths = exponents(described)

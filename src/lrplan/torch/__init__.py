@@ -7,6 +7,6 @@ _require("torch", extra="torch")
 from lrplan.torch._attach import attach  # noqa: E402
 from lrplan.torch._build import optimizer  # noqa: E402
 from lrplan.torch._find import RangeTest, find  # noqa: E402
-from lrplan.torch._governed import run_of  # noqa: E402
+from lrplan.torch._optimizer import run_of  # noqa: E402
 
 __all__ = ["RangeTest", "attach", "find", "optimizer", "run_of"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,26 +10,29 @@ from torch.optim import Optimizer
 
 from lrplan._errors import PlanError, some
 from lrplan._parameters.param import Model
-from lrplan._plan.plan import Plan, PlanSource, load_with
-from lrplan._run.brief import TotalLike
-from lrplan._run.run import Run
+from lrplan._plan.plan import PlanSource, load_with
+from lrplan._run import Controller, Request, TotalLike, Units, run_for
 from lrplan._schedules.maths import whole_step
-from lrplan.torch._algorithms import Group, plan_name
-from lrplan.torch._build import check_watchable
-from lrplan.torch._driver import Driver
-from lrplan.torch._dummy import COUNT_KEY
-from lrplan.torch._governed import Governed, govern
-from lrplan.torch._groups import RUN_KEY, Groups
-from lrplan.torch._names import Modules, NamedModel, entries_of, parts_of
-from lrplan.torch._stock import count_of
+from lrplan.torch._binding import TorchBinding
+from lrplan.torch._checkpoints.placeholders import COUNT_KEY
+from lrplan.torch._checkpoints.stock import count_of
+from lrplan.torch._checks import check_attachable, check_scales
+from lrplan.torch._optimizer import PlannedOptimizer, govern
+from lrplan.torch._options import ParamGroup, plan_name
+from lrplan.torch._params.groups import RUN_KEY, ParamGroups
+from lrplan.torch._params.names import (
+    Modules,
+    NamedModel,
+    NamedTensor,
+    describe,
+    entries_of,
+    parts_of,
+)
+from lrplan.torch._ranks import edits_of
 
 # What schedulers leave behind in groups, and would mislead once the groups are new.
 _LEFT_BEHIND = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "lr_scale")
 _NOT_OPTIONS = {"params", "param_names", "lr", "weight_decay", "name", "step", RUN_KEY}
-_IGNORES_RATES = {
-    torch.optim.Rprop: "Rprop reads its rate only at the first update",
-    torch.optim.ASGD: "ASGD applies each rate one update late, and decays it by itself",
-}
 
 
 def attach(
@@ -43,11 +46,24 @@ def attach(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
-) -> Governed:
+) -> PlannedOptimizer:
     """Put your own optimizer, of any class, under a plan. It is regrouped in place and returned.
 
-    Its moments are kept, and so are its values for the keys that the plan leaves out. `step` is
-    the number of updates already applied, for an optimizer that does not count them.
+    Its moments are kept, and so are its values for the keys that the plan leaves out.
+
+    Args:
+        optimizer: A torch optimizer that no scheduler or wrapper has taken hold of.
+        model: A module, or a mapping of names to tensors or modules, that names all it trains.
+        plan: A `Plan`, a mapping or a file's path.
+        step: The number of updates already applied, for an optimizer that does not count them.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        watch: Whether to follow edits to the plan's file while training.
+
+    Raises:
+        PlanError: If the plan has a mistake, or the optimizer cannot obey it. Nothing changes then.
 
     >>> import torch
     >>> model = torch.nn.Linear(2, 2)
@@ -55,91 +71,49 @@ def attach(
     >>> opt.run.rates()
     {'default': 0.01}
     """
-    _check_attachable(optimizer)
-    groups = optimizer.param_groups
-    defaults = _rate_of(groups)
+    check_attachable(optimizer)
+    defaults = _rate_of(optimizer.param_groups)
     plan = load_with(plan, defaults)
-    check_watchable(plan, watch)
-    _check_scales(groups, plan)
+    edits = edits_of(plan, watch)
+    check_scales(optimizer.param_groups, plan)
     parts = parts_of(model)
-    entries = entries_of(parts)
+    described, names = _describe(optimizer, entries_of(parts))
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+    controller = Controller.start(Request.of(plan, total, units), described)
+    controller.set_step(_count(optimizer) if step is None else whole_step(step))
+    groups = ParamGroups(optimizer, names)
+    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer))
+    binding.edits, binding.plan_defaults = edits, defaults
+    _tidy(optimizer)
+    return govern(binding)
+
+
+def _describe(
+    optimizer: Optimizer, entries: dict[str, NamedTensor]
+) -> tuple[Model, list[list[str]]]:
+    """The parameters as this optimizer has them, and its groups' names. It changes nothing."""
+    groups, whole = optimizer.param_groups, describe(entries)
     names = _names_in(groups, {id(entry.tensor): name for name, entry in entries.items()})
     home = {name: index for index, members in enumerate(names) for name in members}
-    variants = _variants(optimizer)
-    params = [entry.param() for entry in entries.values()]
-    ours = home.keys() | {param.name for param in params if param.frozen}
-    described = Model(
-        tuple(param for param in params if param.name in ours),
-        others=tuple(each for each in enumerate(params) if each[1].name not in ours),
+    option_sets = _option_sets(optimizer)
+    ours = home.keys() | {param.name for param in whole.params if param.frozen}
+    return replace(
+        whole,
+        params=tuple(param for param in whole.params if param.name in ours),
+        others=tuple(each for each in enumerate(whole.params) if each[1].name not in ours),
         algorithm=_algorithm(optimizer),
         decays={name: float(groups[at].get("weight_decay") or 0) for name, at in home.items()},
-        variants={name: variants[at] for name, at in home.items() if variants[at]},
-    )
-    run = Run(
-        plan,
-        described,
-        total,
-        updates_per_epoch=updates_per_epoch,
-        samples_per_update=samples_per_update,
-        tokens_per_update=tokens_per_update,
-    )
-    run._timeline.step = _count(optimizer) if step is None else whole_step(step)
-    driver = Driver(run, Groups(optimizer, names), Modules(parts))
-    driver.plan_defaults = defaults
-    if watch:
-        driver.watch()
-    _tidy(optimizer)
-    return govern(driver)
+        option_sets={name: option_sets[at] for name, at in home.items() if option_sets[at]},
+    ), names
 
 
-def _check_attachable(optimizer: Any) -> None:
-    kind = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer) or any(
-        isinstance(vars(optimizer).get(key), Optimizer)
-        for key in ("optimizer", "_optimizer", "optim", "base_optimizer")
-    ):
-        raise PlanError(
-            f"{kind} is a wrapper or an engine, or no torch optimizer; its updates would "
-            "bypass the plan",
-            "Attach the plan to the optimizer itself, before anything wraps it. Engines that "
-            "replace the optimizer, such as DeepSpeed, cannot be used.",
-        )
-    if isinstance(optimizer, Governed):
-        raise PlanError("this optimizer obeys a plan already", "Use optimizer.run.change(plan).")
-    if "step" in vars(optimizer):
-        raise PlanError(
-            "a scheduler or a wrapper has taken hold of this optimizer's `step`, and "
-            "would bypass the plan",
-            "The plan replaces the scheduler: build none. To take over its run, load the saved "
-            "state into a new optimizer and attach that.",
-        )
-    reason = next(
-        (why for base, why in _IGNORES_RATES.items() if isinstance(optimizer, base)), None
-    )
-    if any(g.get("lr") is None or g.get("relative_step") for g in optimizer.param_groups):
-        reason = f"this {kind} computes its own rates"
-    if reason:
-        fix = "Use another optimizer; for transformers' Adafactor, pass relative_step=False."
-        raise PlanError(f"{reason}, so it cannot obey a plan", fix)
-
-
-def _rate_of(groups: list[Group]) -> dict[str, float]:
+def _rate_of(groups: list[ParamGroup]) -> dict[str, float]:
     """The optimizer's own rate, for a plan that gives none, if there is no doubt what it is."""
     rates = {float(group[key]) for group in groups for key in ("lr", "initial_lr") if key in group}
     return {"lr": rates.pop()} if len(rates) == 1 else {}
 
 
-def _check_scales(groups: list[Group], plan: Plan) -> None:
-    scales = plan.layer_decay or any("lr" in rule._rows() for rule in plan.rules)
-    if not scales and any(group.get("lr_scale", 1) != 1 for group in groups):
-        raise PlanError(
-            "the optimizer's groups have an `lr_scale`, as timm's layer decay sets, and the plan "
-            "would drop it",
-            "Write it in the plan, as `layer_decay` or as rules with `lr_mult`.",
-        )
-
-
-def _names_in(groups: list[Group], name_of: dict[int, str]) -> list[list[str]]:
+def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[str]]:
     tensors = [tensor for group in groups for tensor in group["params"]]
     if strangers := [str(tuple(t.shape)) for t in tensors if id(t) not in name_of]:
         raise PlanError(
@@ -151,7 +125,7 @@ def _names_in(groups: list[Group], name_of: dict[int, str]) -> list[list[str]]:
     return [[name_of[id(tensor)] for tensor in group["params"]] for group in groups]
 
 
-def _variants(optimizer: Optimizer) -> list[int]:
+def _option_sets(optimizer: Optimizer) -> list[int]:
     """For each group, a number that is equal where the options are."""
     ignored = _NOT_OPTIONS | (set(_LEFT_BEHIND) - optimizer.defaults.keys())
     seen: dict[str, int] = {}

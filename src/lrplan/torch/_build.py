@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from lrplan._errors import PlanError
-from lrplan._parameters.param import Model
-from lrplan._plan.plan import Plan, PlanSource, load
-from lrplan._run.brief import TotalLike
-from lrplan._run.run import Run
-from lrplan.torch._algorithms import build
-from lrplan.torch._driver import Driver
-from lrplan.torch._governed import Governed, govern
-from lrplan.torch._groups import Groups
-from lrplan.torch._names import Modules, NamedModel, entries_of, parts_of
+from lrplan._plan.plan import PlanSource, load
+from lrplan._run import Controller, Request, TotalLike, Units, run_for
+from lrplan.torch._binding import TorchBinding
+from lrplan.torch._optimizer import PlannedOptimizer, govern
+from lrplan.torch._options import build
+from lrplan.torch._params.groups import ParamGroups
+from lrplan.torch._params.names import Modules, NamedModel, describe, entries_of, parts_of
+from lrplan.torch._ranks import edits_of
 
 
 def optimizer(
@@ -23,10 +21,20 @@ def optimizer(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
-) -> Governed:
-    """The plan's optimizer over a module, or over a mapping of names to tensors or modules.
+) -> PlannedOptimizer:
+    """The plan's optimizer: an instance of the stock class, with a `.run` and no scheduler.
 
-    There is no scheduler to step. `watch=True` follows edits to the plan's file.
+    Args:
+        model: A module, or a mapping of names to tensors or modules.
+        plan: A `Plan`, a mapping or a file's path.
+        total: The whole run: a number of updates, or a length like "3 epochs".
+        updates_per_epoch: For lengths in epochs.
+        samples_per_update: For lengths in samples, over all ranks and accumulation.
+        tokens_per_update: For lengths in tokens, likewise.
+        watch: Whether to follow edits to the plan's file while training.
+
+    Raises:
+        PlanError: If the plan has a mistake, or does not fit the model.
 
     >>> import torch
     >>> opt = optimizer(torch.nn.Linear(2, 2), {"lr": 0.1, "schedule": {"warmup": 4}})
@@ -34,25 +42,15 @@ def optimizer(
     (True, 0.025)
     """
     plan = load(plan)
-    check_watchable(plan, watch)
+    edits = edits_of(plan, watch)
     parts = parts_of(model)
     entries = entries_of(parts)
-    run = Run(
-        plan,
-        Model(tuple(entry.param() for entry in entries.values())),
-        total,
-        updates_per_epoch=updates_per_epoch,
-        samples_per_update=samples_per_update,
-        tokens_per_update=tokens_per_update,
-    )
-    tensors = {p.name: entries[p.name].tensor for p in run._model.params if not p.frozen}
-    stock = build(plan.optimizer.name, list(tensors.values()))
-    driver = Driver(run, Groups(stock, [list(tensors)]), Modules(parts))
-    if watch:
-        driver.watch()
-    return govern(driver)
-
-
-def check_watchable(plan: Plan, watch: bool) -> None:
-    if watch and not plan._file:
-        raise PlanError("watch=True needs a file to watch", "Pass the plan as a path.")
+    described = describe(entries)
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+    controller = Controller.start(Request.of(plan, total, units), described)
+    tensors = {p.name: entries[p.name].tensor for p in described.params if not p.frozen}
+    stock = build(controller.era.optimizer.name, list(tensors.values()))
+    groups = ParamGroups(stock, [list(tensors)])
+    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock))
+    binding.edits = edits
+    return govern(binding)

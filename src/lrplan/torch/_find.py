@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.progress import track
 
 from lrplan._errors import PlanError
-from lrplan.torch._driver import Driver
-from lrplan.torch._governed import driver_of
+from lrplan.torch._binding import TorchBinding
+from lrplan.torch._optimizer import binding_of
 from lrplan.torch._ranks import local
 
 _SMOOTHING = 0.8
@@ -25,14 +25,27 @@ _DIVERGED = 4  # times the lowest loss
 
 @dataclass(frozen=True)
 class RangeTest:
-    """The loss, smoothed, at each peak that was tried. `suggestion` is None if it never fell."""
+    """What `find` saw.
+
+    Args:
+        peaks: The values of the plan's `lr` that were tried, in order.
+        losses: The loss at each, smoothed.
+        suggestion: A tenth of the peak at the lowest loss, or None if the loss never fell.
+    """
 
     peaks: tuple[float, ...]
     losses: tuple[float, ...]
     suggestion: float | None
 
     def plot(self, path: Any = None) -> Any:
-        """The curve as a matplotlib figure, saved to `path` if one is given."""
+        """The curve as a matplotlib figure.
+
+        Args:
+            path: A .png, .svg or .pdf file to save it to.
+
+        Raises:
+            PlanError: If `path` has another ending.
+        """
         from lrplan._plot.range_test import draw
 
         return draw(self.peaks, self.losses, self.suggestion, path)
@@ -52,21 +65,43 @@ def find(
     """Train on `loss(batch)` while the plan's `lr` rises from `low` to `high`, then undo it all.
 
     The ratios between groups are kept, the schedule is left out, and what is frozen stays so.
+
+    Args:
+        model: The module whose buffers and gradients are restored afterwards.
+        optimizer: One that obeys a plan.
+        loss: A function from a batch to its loss, as a tensor.
+        batches: A loader or a list. It is gone through again if it is too short.
+        low: The first peak.
+        high: The last peak, unless the loss diverges earlier.
+        steps: How many peaks to try, evenly spread on a logarithmic scale.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        PlanError: If the sweep is empty, there are no batches, or the optimizer is LBFGS.
+
+    >>> import torch, lrplan.torch
+    >>> model = torch.nn.Linear(2, 1)
+    >>> opt = lrplan.torch.optimizer(model, {"lr": 1e-3})
+    >>> found = find(model, opt, lambda x: model(x).square().sum(), [torch.ones(2)], progress=False)
+    >>> found.peaks[0]
+    1e-07
     """
     if not 0 < low < high < math.inf or steps < 2:
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
-    driver = driver_of(optimizer)
-    ratios = _ratios(driver)
+    binding = binding_of(optimizer)
+    ratios = _ratios(binding)
     sweep = [low * (high / low) ** (index / (steps - 1)) for index in range(steps)]
     peaks: list[float] = []
     losses: list[float] = []
     average = 0.0
     shown = track(sweep, "Range test", console=Console(stderr=True), disable=not progress)
-    with _undone(model, driver), torch.enable_grad():
+    with undone(model, binding), torch.enable_grad():
         for peak, batch in zip(shown, _cycled(batches), strict=False):
-            driver.optimizer.zero_grad()
+            binding.groups.optimizer.zero_grad()
             value = loss(batch)
-            average = _SMOOTHING * average + (1 - _SMOOTHING) * driver.agree(value.item())
+            average = _SMOOTHING * average + (1 - _SMOOTHING) * binding.mean_over_ranks(
+                value.item()
+            )
             smoothed = average / (1 - _SMOOTHING ** (len(losses) + 1))
             if not math.isfinite(smoothed):
                 break
@@ -75,22 +110,22 @@ def find(
             if _has_diverged(losses):
                 break
             value.backward()  # type: ignore[no-untyped-call]
-            driver.drop_frozen_gradients()
-            driver.groups.fill([peak * ratio for ratio in ratios])
-            driver.update()
+            binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
+            binding.groups.fill([peak * ratio for ratio in ratios])
+            binding.stepper.update()
     return RangeTest(tuple(peaks), tuple(losses), _suggest(peaks, losses))
 
 
-def _ratios(driver: Driver) -> list[float]:
-    era, step = driver.run._era_at(None)
-    if driver.needs_closure:
+def _ratios(binding: TorchBinding) -> list[float]:
+    era, step = binding.controller.era, binding.controller.step
+    if binding.stepper.needs_closure:
         raise PlanError(
             "LBFGS searches for its own step", "Use the range test with another optimizer."
         )
-    peak = era.brief.plan.lr if isinstance(era.brief.plan.lr, float) else 1.0
-    groups = [era.groups[index] for index in driver.groups.indices]
-    peak = peak or max(group.track.settings.peak for group in groups)
-    return [0.0 if group.frozen(step) else group.track.settings.peak / peak for group in groups]
+    peak = era.request.plan.lr if isinstance(era.request.plan.lr, float) else 1.0
+    groups = binding.groups.planned
+    peak = peak or max(group.peak for group in groups)
+    return [0.0 if group.frozen(step) else group.peak / peak for group in groups]
 
 
 def _cycled(batches: Iterable[Any]) -> Iterator[Any]:
@@ -126,17 +161,17 @@ def _suggest(peaks: list[float], losses: list[float]) -> float | None:
 
 
 @contextmanager
-def _undone(model: torch.nn.Module, driver: Driver) -> Iterator[None]:
-    optimizer = driver.optimizer
+def undone(model: torch.nn.Module, binding: TorchBinding) -> Iterator[None]:
+    optimizer = binding.groups.optimizer
     trained = [weight for group in optimizer.param_groups for weight in group["params"]]
     buffers = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
     values = [(t, local(t.detach()).to("cpu", copy=True)) for t in (*trained, *model.buffers())]
     grads = {weight: weight.grad for weight in (*model.parameters(), *trained)}
     groups = [dict(group) for group in optimizer.param_groups]
-    state, ratios = optimizer.state, driver.layerwise.ratios
+    state, ratios = optimizer.state, binding.stepper.ratios
     devices = {weight.device.index for weight in trained if weight.is_cuda}
     try:
-        driver.layerwise.ratios = {}
+        binding.stepper.ratios = {}
         optimizer.state = defaultdict(dict, {key: copy.deepcopy(state[key]) for key in state})
         for weight in grads:
             weight.grad = None
@@ -153,5 +188,5 @@ def _undone(model: torch.nn.Module, driver: Driver) -> Iterator[None]:
         for group, entries in zip(optimizer.param_groups, groups, strict=True):
             group.clear()
             group.update(entries)
-        optimizer.state, driver.layerwise.ratios = state, ratios
-        driver.rewrite()
+        optimizer.state, binding.stepper.ratios = state, ratios
+        binding.rewrite()

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lrplan._run.watch import Watcher
+from lrplan._errors import PlanError
+from lrplan._plan.plan import Plan
+from lrplan._run import Watcher
 
 UPDATES_BETWEEN_ROUNDS = 10
 _ROUNDS_KEPT = 100
@@ -46,6 +48,12 @@ def mean_over_ranks(value: float, device: torch.device) -> float:
     total = torch.tensor(value, dtype=torch.float64, device=device)
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
+
+
+def edits_of(plan: Plan, watch: bool) -> AgreedEdits | None:
+    if watch and not plan._file:
+        raise PlanError("watch=True needs a file to watch", "Pass the plan as a path.")
+    return AgreedEdits(Watcher(plan._file)) if watch and plan._file else None
 
 
 class AgreedEdits:

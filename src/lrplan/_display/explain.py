@@ -1,0 +1,78 @@
+"""How one parameter's rate is made, line by line."""
+
+from __future__ import annotations
+
+from lrplan._errors import PlanError, quote, some
+from lrplan._parameters.names import printable
+from lrplan._parameters.patterns import parse_pattern
+from lrplan._rates.era import Era
+from lrplan._rates.resolve import THE_PLAN
+from lrplan._record import flow
+from lrplan._schedules.function import checked_value
+
+
+def explain(era: Era, step: int, name: str) -> str:
+    names = era.selected((name if name in era.model.by_name else parse_pattern(name),))
+    if len(names) > 1:
+        raise PlanError(f"{quote(name)} selects {some(sorted(names))}", "Name one parameter.")
+    param = era.model.by_name[names.pop()]
+    index = era.index_of[param.name]
+    tied = f", tied to {some(param.aliases)}" if param.aliases else ""
+    head = f"{param.name}: {param.kind} {list(param.shape)}{tied}"
+    if param.frozen:
+        return f"{printable(head)}\n  frozen before the plan was bound, and stays so"
+    rows = [("group", era.groups[index].label), *_factors(era, param.name, step)]
+    rows.append(("rate", f"{era.rate(index, step):.6g} at update {step:,}"))
+    rows.append(
+        ("decay", f"{era.decay(index, step):.6g} {_source(era, param.name, 'weight_decay')}")
+    )
+    if trust := era.groups[index].trust:
+        rows.append(("trust", f"{flow(trust._asdict())} {_source(era, param.name, 'trust')}"))
+    return "\n".join(map(printable, [head, *(f"  {key:<12}{text}" for key, text in rows)]))
+
+
+def _source(era: Era, name: str, setting: str) -> str:
+    index = dict(era.resolutions[name].winners).get(setting)
+    if index is None:
+        return "from the plan"
+    return f"from rule {index + 1}: {flow(era.request.plan.rules[index])}"
+
+
+def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
+    plan, resolution, group = era.request.plan, era.resolutions[name], era.group_of(name)
+    schedule, settings = group.schedule, group.settings
+    factors = dict(resolution.factors)
+    lr = factors.pop("lr") * factors.pop("lr_mult") * factors.pop("own rate")
+    what = "lr" if isinstance(plan.lr, float) else "multiplier"
+    rows = [(what, f"{lr:.6g} {_source(era, name, 'lr')}")]
+    notes = {}
+    if plan.layer_decay:
+        power = f"{plan.layer_decay.factor:g}^{resolution.depth}"
+        notes["layer decay"] = f" = {power}, at depth {resolution.depth}"
+    rows += [(key, f"x {value:.6g}{notes[key]}") for key, value in factors.items()]
+    if group.ever_trains:
+        shared = plan.schedule if isinstance(plan.lr, float) else plan.lr
+        phases = (
+            shared
+            if settings.schedule_rule == THE_PLAN
+            else plan.rules[settings.schedule_rule].schedule
+        )
+        owner = (
+            "the plan"
+            if settings.schedule_rule == THE_PLAN
+            else f"rule {settings.schedule_rule + 1}"
+        )
+        value = checked_value(era.rate_curve(schedule), step)
+        rows.append(("schedule", f"x {value:.6g} from {owner}: {flow(phases or 'constant')}"))
+    if schedule.continue_scale != 1:
+        rows.append(
+            ("continue", f"x {schedule.continue_scale:.6g}, to pass through the rate at the change")
+        )
+    if schedule.blend_from is not None and step < sum(era.blend):
+        rows.append(("blend", f"from the old rate, until update {sum(era.blend):,}"))
+    if (factor := era.factor(era.index_of[name], step)) != 1:
+        rows.append(("adjustments", f"x {factor:.6g}"))
+    if not group.always_trains:
+        until = f"until update {min(group.turns):,}" if group.ever_trains else "for the whole run"
+        rows.append(("frozen", f"{until}, {_source(era, name, 'frozen')}"))
+    return rows

@@ -1,0 +1,162 @@
+"""The table that shows what each group gets, and why.
+
+Groups that the same rules decided form a block: a line of numbers for each, then their parameters
+and those rules. So layer decay costs one line a layer.
+"""
+
+from __future__ import annotations
+
+import html
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions
+from rich.text import Text
+
+from lrplan._parameters.names import compact, printable, shared_prefix
+from lrplan._parameters.param import size_of
+from lrplan._rates.era import Era
+from lrplan._rates.groups import common_resolution
+
+_MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
+_ENDS = 4
+_COLUMNS = ("size", "peak", "lr now", "decay")
+_COLUMN_WIDTH = 9
+_INDENT = "    "
+
+
+@dataclass(frozen=True)
+class Table:
+    era: Era
+    step: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        width = max(min(options.max_width, 100), 60)
+        yield Text(self._title(), style="bold")
+        yield _line(Text("group"), _COLUMNS, width)
+        yield Text("-" * width, style="dim")
+        for number, block in enumerate(self._blocks()):
+            if number:
+                yield Text("")
+            yield from self._block(block, width)
+
+    def __str__(self) -> str:
+        stream = io.StringIO()
+        Console(file=stream, width=80, color_system=None, force_jupyter=False).print(self)
+        return stream.getvalue().rstrip()
+
+    def as_html(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _title(self) -> str:
+        era, params = self.era, self.era.model.params
+        of = "" if era.total is None else f" of {era.total:,}"
+        title = f"{era.model.algorithm or era.optimizer.name} at update {self.step:,}{of}"
+        trained = size_of(p for p in params if not era.group_of(p.name).frozen(self.step))
+        if size := size_of(params):
+            title += f": training {_size(trained)} of {_size(size)} weights"
+        return printable(title)
+
+    def _blocks(self) -> list[list[int]]:
+        blocks = defaultdict(list)
+        for index, group in enumerate(self.era.groups):
+            resolution = common_resolution(group, self.era.resolutions)
+            key = (resolution.winners, resolution.settings.user_frozen, group.factor)
+            blocks[index if resolution.depth is None else key].append(index)
+        return [
+            sorted(block, key=lambda index: self.era.groups[index].peak)
+            for block in blocks.values()
+        ]
+
+    def _block(self, block: list[int], width: int) -> Iterator[Text]:
+        is_deep = len(block) > _MOST_DEPTHS
+        for position, index in enumerate(block):
+            if not is_deep or position < _ENDS or position >= len(block) - _ENDS:
+                yield self._numbers(index, len(block) > 1, width)
+            elif position == _ENDS:
+                yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
+        names = [name for index in sorted(block) for name in self.era.groups[index].names]
+        for line in compact(names, 8 if len(block) > 1 else 4):
+            for part in _broken(line, width - len(_INDENT)):
+                yield Text(_INDENT + part, style="cyan")
+        for part in _broken("; ".join(self._reasons(block[0], names)), width - len(_INDENT)):
+            yield Text(_INDENT + part, style="dim")
+
+    def _numbers(self, index: int, with_place: bool, width: int) -> Text:
+        era, group = self.era, self.era.groups[index]
+        label = Text(printable(group.label), style="bold")
+        place = printable(".".join(shared_prefix(group.names).split(".")[-2:]))
+        if with_place and len(label) + len(place) + 2 < width - _COLUMN_WIDTH * len(_COLUMNS):
+            label = Text.assemble(label, (f"  {place}", "cyan"))
+        size = size_of(map(era.model.by_name.__getitem__, group.names))
+        cells = [_size(size) if size else "-", "-", "frozen", "-"]
+        if group.ever_trains:
+            # Under a schedule of absolute rates, the peak is a multiplier.
+            times = "" if isinstance(era.request.plan.lr, float) else "x"
+            cells[1] = times + _number(group.peak)
+            cells[3] = _number(era.decay(index, max(self.step, 0, *group.turns)))
+        if not group.frozen(self.step):
+            cells[2] = _number(era.rate(index, self.step))
+        return _line(label, tuple(cells), width)
+
+    def _reasons(self, index: int, names: list[str]) -> list[str]:
+        group = self.era.groups[index]
+        if group.user_frozen:
+            return ["frozen before the plan was bound"]
+        deciders = defaultdict(set)
+        resolutions = {id(v): v for v in map(self.era.resolutions.__getitem__, names)}.values()
+        for setting, rule in (
+            winner for resolution in resolutions for winner in resolution.winners
+        ):
+            deciders[setting].add(rule + 1)
+        reasons = []
+        for setting, rules in deciders.items():
+            what = "trained" if setting == "frozen" and group.always_trains else setting
+            partly = (
+                ""
+                if all(setting in dict(resolution.winners) for resolution in resolutions)
+                else " partly"
+            )
+            reasons.append(f"{what}{partly} by rule {', '.join(map(str, sorted(rules)))}")
+        reasons = reasons or ["by the plan"]
+        if self.era.resolutions[group.names[0]].depth:
+            reasons.append("layer decay")
+        reasons += [f"thaws at update {turn:,}" for turn in group.turns if turn > self.step]
+        if group.trust:
+            reasons.append("times a trust ratio")
+        if group.factor != 1:
+            reasons.append(f"adjusted x{group.factor:.3g}")
+        return reasons
+
+
+def _line(label: Text, cells: tuple[str, ...], width: int) -> Text:
+    numbers = "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
+    gap = width - len(numbers) - label.cell_len
+    return Text.assemble(
+        label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers
+    )
+
+
+def _broken(line: str, width: int) -> Iterator[str]:
+    """A long line in parts, each ending after a dot, a comma or a space where it can."""
+    while len(line) > width:
+        cut = max(line.rfind(mark, width // 2, width) for mark in "., ") + 1 or width
+        yield line[:cut].rstrip()
+        line = "  " + line[cut:]
+    yield line
+
+
+def _number(value: float) -> str:
+    if value == 0 or value >= 0.01:
+        return f"{value:.3g}"
+    mantissa, depth = f"{value:.2e}".split("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(depth)}"
+
+
+def _size(count: int) -> str:
+    for unit, size in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count)

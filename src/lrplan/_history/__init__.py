@@ -1,0 +1,1 @@
+"""How a run changes over time."""

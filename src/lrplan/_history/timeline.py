@@ -1,0 +1,157 @@
+"""A run's whole past: its eras, its adjustments and its count of updates."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lrplan._errors import PlanError, quote
+from lrplan._history.differences import parameter_differences, plan_differences, report
+from lrplan._history.plateau import PlateauState
+from lrplan._history.takeover import mode_for, next_era
+from lrplan._parameters.param import Model
+from lrplan._rates.era import Adjustment, Era
+from lrplan._rates.request import Request
+
+MAX_ADJUSTMENTS = 1_000
+
+
+class Change(NamedTuple):
+    """What a run would become, and what to tell the user then."""
+
+    timeline: Timeline
+    warning: str = ""
+
+
+@dataclass
+class Timeline:
+    eras: list[Era]
+    given: Request  # the last that this process was given, at construction or by watching a file
+    step: int = 0
+    known_from: int = 0  # rates before it are forgotten
+    merged: int = 0  # how many entries of the history went with them
+    plateau: PlateauState = field(default_factory=PlateauState)
+
+    @property
+    def era(self) -> Era:
+        return self.eras[-1]
+
+    def era_at(self, step: int) -> Era:
+        if step < self.known_from:
+            raise PlanError(
+                f"the rate of update {step:,} is no longer known: the history keeps about "
+                f"{MAX_ADJUSTMENTS:,} adjustments, and older ones were merged",
+                f"Ask for update {self.known_from:,} or later, or log `run.rates()` as you train.",
+            )
+        return self.eras[bisect.bisect_right(self.eras, step, key=lambda era: era.step) - 1]
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        self.era.adjust(adjustment)
+        if sum(len(era.adjustments) for era in self.eras) > MAX_ADJUSTMENTS:
+            self._merge(MAX_ADJUSTMENTS // 10)
+
+    def _merge(self, count: int) -> None:
+        for era in self.eras:
+            if folded := era.adjustments[:count]:
+                era.merge(len(folded))
+                self.known_from = max(self.known_from, folded[-1].step)
+                self.merged += len(folded)
+                count -= len(folded)
+
+    def forget_more(self) -> bool:
+        """Give up some of the oldest history, for a store of fixed size. False if none is left."""
+        if listed := sum(len(era.adjustments) for era in self.eras):
+            self._merge((listed + 1) // 2)
+        elif len(self.eras) > 1:
+            self.merged += self.eras.pop(0).event is not None
+            self.known_from = max(self.known_from, self.eras[0].step)
+        else:
+            return False
+        return True
+
+    def history(self) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]] = []
+        if self.merged:
+            entries.append({"step": self.known_from, "kind": "merged", "count": self.merged})
+        for era in self.eras:
+            if era.event:
+                event = {**era.event, "changes": list(era.event["changes"])}
+                entries.append({"step": era.step, "kind": "change", **event})
+            entries += map(_entry, era.adjustments)
+        return sorted(entries, key=lambda entry: entry["step"])
+
+    def changed(self, request: Request, model: Model, cause: str, mode: str | None) -> Timeline:
+        """The timeline after a change now. This one stays as it is."""
+        old = self.era
+        new = next_era(old, self.step, request, model, mode)
+        _check_moments_fit(old, new)
+        changes = plan_differences(old.request, request) + parameter_differences(old, new)
+        new.event = {"cause": cause, "on_change": mode, "changes": changes}
+        plateau = self.plateau
+        if new.overall != old.overall:
+            plateau = plateau._replace(scale=1.0)
+        before, after = (
+            getattr(each.plan.plateau, "mode", None) for each in (old.request, request)
+        )
+        if before != after:
+            plateau = PlateauState(scale=plateau.scale)
+        return replace(self, eras=[*self.eras, new], plateau=plateau)
+
+    def given_anew(self, request: Request, model: Model, cause: str) -> Change:
+        """The resume rule: the timeline under the plan in hand, and what to tell the user."""
+        old = self.era
+        known = [each for each in (old.request, self.given) if each.asks_the_same(request, model)]
+        if not known:
+            timeline = self.changed(request, model, cause, mode_for(old, request))
+            return Change(timeline, report(old, timeline.era))
+        timeline = self.changed(old.request, model, cause, None)
+        if _same_settings(old, timeline.era):
+            # With today's order of the parameters, which is that of an Optax state's rows.
+            timeline, notes = replace(self, eras=[*self.eras[:-1], old.replaced(model=model)]), []
+        else:
+            assert timeline.era.event
+            if not timeline.era.event["changes"]:
+                timeline.era.event["changes"].append(
+                    "the same plan now finds other depths or settings"
+                )
+            notes = [report(old, timeline.era)]
+        if not any(each.hands_over_alike(request) for each in known):
+            notes.append(
+                "only on_change or blend was edited, which has no effect: they say how a plan "
+                "takes over when something else in it changes"
+            )
+        return Change(timeline, "\n  ".join(notes))
+
+
+def _same_settings(old: Era, new: Era) -> bool:
+    return old.index_of.keys() == new.index_of.keys() and all(
+        new.group_of(name).settings == group.settings
+        for group in old.groups
+        for name in group.names
+    )
+
+
+def _check_moments_fit(old: Era, new: Era) -> None:
+    if old.algorithm != new.algorithm:
+        raise PlanError(
+            f"the run's optimizer is {old.algorithm}, and its state does not fit {new.algorithm}",
+            "Keep the optimizer. Or build the new one, load no state into it, and call "
+            "`run.advance(n)` with the number of updates that are done.",
+        )
+    for param in new.model.params:
+        was = old.model.by_name.get(param.name)
+        if was and was.shape != param.shape and not (was.frozen or param.frozen):
+            raise PlanError(
+                f"{quote(param.name)} had the shape {was.shape}, and now has {param.shape}",
+                "Its saved state does not fit. Give a replaced layer a new name: it starts fresh.",
+            )
+
+
+def _entry(adjustment: Adjustment) -> dict[str, Any]:
+    step, kind, factor, match, value = adjustment
+    patterns = match and (match[0] if len(match) == 1 else list(match))
+    entry = {"step": step, "kind": kind, "factor": factor, "match": patterns}
+    if kind == "plateau":
+        return {**entry, "kind": "scale", "cause": "plateau", "metric": value}
+    return entry if value is None else {**entry, "value": value}

@@ -1,0 +1,1 @@
+"""A plan resolved against parameters. Every rate is decided here."""

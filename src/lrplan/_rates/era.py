@@ -1,0 +1,299 @@
+"""An era: the part of a run between two changes of plan. All rates are computed here."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lrplan._errors import within
+from lrplan._parameters.param import Model
+from lrplan._parameters.patterns import select
+from lrplan._plan.optimizers import Optimizer, check_momentum
+from lrplan._rates.groups import Group, GroupSchedule, slug, unused
+from lrplan._rates.request import Request
+from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
+from lrplan._schedules.clock import Clock, Frame
+from lrplan._schedules.curves import Constant, Curve
+from lrplan._schedules.function import checked_value
+from lrplan._schedules.layout import fit
+from lrplan._schedules.phase import Phases
+
+Match = tuple[str, ...] | None
+
+
+class Adjustment(NamedTuple):
+    step: int
+    kind: str  # scale, set_lr or plateau
+    factor: float
+    match: Match = None
+    value: float | None = None  # the rate that was set, or the metric that was observed
+
+
+@dataclass(eq=False)
+class Era:
+    request: Request
+    model: Model
+    clock: Clock
+    step: int = 0
+    origin: int = 0  # the latest restart
+    restarted: bool = False  # whether this plan came in by that restart
+    blend: tuple[int, int] = (0, 0)  # its first update, and its length
+    overall: float = 1.0  # the adjustments of all parameters, for those that join later
+    groups: list[Group] = field(default_factory=list)
+    adjustments: list[Adjustment] = field(default_factory=list)
+    event: dict[str, Any] | None = None  # the change that began it, as the history shows it
+
+    def __post_init__(self) -> None:
+        self._selections: dict[Match, frozenset[int]] = {}
+        self._whole: set[Match] = set()
+        self._rate_curves: dict[tuple[int, int], Curve] = {}
+        self._decay_curves: dict[int, Curve] = {}
+
+    @functools.cached_property
+    def total(self) -> int | None:
+        return Frame.of_run(self.clock, self.request.total).end
+
+    @functools.cached_property
+    def resolutions(self) -> dict[str, Resolution]:
+        return resolve(self.request.plan, self.model, Frame.of_run(self.clock, self.request.total))
+
+    @functools.cached_property
+    def index_of(self) -> dict[str, int]:
+        """The index of each parameter's group."""
+        return {name: index for index, group in enumerate(self.groups) for name in group.names}
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """For what all groups share: the stock class, and the moments that a state holds."""
+        return self.request.plan.optimizer
+
+    @property
+    def algorithm(self) -> str:
+        """What the moments mean."""
+        return self.model.algorithm or self.optimizer._algorithm
+
+    def group_of(self, name: str) -> Group:
+        return self.groups[self.index_of[name]]
+
+    def frame(self, begin: int, absolute: bool = False) -> Frame:
+        return replace(Frame.of_run(self.clock, self.request.total, begin), absolute=absolute)
+
+    def rate_curve(self, schedule: GroupSchedule) -> Curve:
+        key = (schedule.settings.schedule_rule, schedule.start)
+        if schedule.settings.thaw is None:
+            return _NOTHING
+        if key not in self._rate_curves:
+            self._rate_curves[key] = self._fit_rate(*key)
+        return self._rate_curves[key]
+
+    def _fit_rate(self, rule: int, start: int) -> Curve:
+        plan = self.request.plan
+        if rule != THE_PLAN:
+            return self._fit(plan.rules[rule].schedule, start, "rules", rule, "schedule")
+        if isinstance(plan.lr, Phases):
+            return self._fit(plan.lr, start, "lr")
+        return self._fit(plan.schedule, start, "schedule")
+
+    @functools.cached_property
+    def height(self) -> float:
+        """What peaks are multiples of: 1, unless `lr` is a schedule, whose early top it is."""
+        if not isinstance(self.request.plan.lr, Phases):
+            return 1.0
+        curve = self._fit_rate(THE_PLAN, self.origin)
+        corners = (c + offset for c in itertools.islice(curve.corners(), 3) for offset in (-1, 0))
+        steps = (self.origin, *(step for step in corners if step > self.origin))
+        return max(checked_value(curve, step) for step in steps)
+
+    def decay_curve(self, schedule: GroupSchedule) -> Curve:
+        rule = schedule.settings.decay_rule
+        if rule is None:
+            return _ONE
+        if rule not in self._decay_curves:
+            plan = self.request.plan
+            owner, path = (plan, ()) if rule == THE_PLAN else (plan.rules[rule], ("rules", rule))
+            self._decay_curves[rule] = self._fit(
+                owner.weight_decay, self.origin, *path, "weight_decay"
+            )
+        return self._decay_curves[rule]
+
+    @functools.cached_property
+    def option_curves(self) -> dict[str, Curve]:
+        return {
+            key: self._fit(value, self.origin, "optimizer", self.optimizer.name, key)
+            for key, value in self.optimizer.__dict__.items()
+            if isinstance(value, Phases)
+        }
+
+    def _fit(self, phases: Any, begin: int, *path: str | int) -> Curve:
+        if phases is None:
+            return _ONE
+        with within(*path):
+            return fit(phases, self.frame(begin, absolute=path[-1] != "schedule"))
+
+    def unadjusted(self, schedule: GroupSchedule, step: int) -> float:
+        """The rate before adjustments, whether or not the parameter is frozen."""
+        rate = (
+            schedule.settings.peak
+            * schedule.continue_scale
+            * checked_value(self.rate_curve(schedule), step)
+        )
+        done, length = step - self.blend[0], self.blend[1]
+        if schedule.blend_from is not None and done < length:
+            return schedule.blend_from + (rate - schedule.blend_from) * done / length
+        return rate
+
+    def rate(self, index: int, step: int) -> float:
+        group = self.groups[index]
+        if group.frozen(step):
+            return 0.0
+        schedule, factor = group.schedule, self.factor(index, step)
+        if step < sum(self.blend):
+            return self.unadjusted(schedule, step) * factor
+        # In the order in which `next_rates` multiplies, so that the two agree to the bit.
+        return (
+            schedule.settings.peak
+            * schedule.continue_scale
+            * factor
+            * checked_value(self.rate_curve(schedule), step)
+        )
+
+    def factor(self, index: int, step: int) -> float:
+        group = self.groups[index]
+        if not self.adjustments or self.adjustments[-1].step <= step:
+            return group.factor
+        factor = group.base
+        for adjustment in self.adjustments:
+            if adjustment.step <= step and index in self.selection(adjustment.match):
+                factor *= adjustment.factor
+        return factor
+
+    def next_rates(self, step: int) -> list[float]:
+        """Every group's `rate` at the present step, with each distinct curve evaluated once."""
+        curves, slots, scales, last_thaw = self._terms
+        if step < sum(self.blend):
+            return [self.rate(index, step) for index in range(len(self.groups))]
+        if len(curves) == 1:
+            value = checked_value(curves[0], step)
+            rates = [scale * value for scale in scales]
+        else:
+            values = [checked_value(curve, step) for curve in curves]
+            rates = [scale * values[slot] for scale, slot in zip(scales, slots, strict=True)]
+        if step < last_thaw:
+            return [
+                0.0 if g.frozen(step) else rate for g, rate in zip(self.groups, rates, strict=True)
+            ]
+        return rates
+
+    @functools.cached_property
+    def _terms(self) -> tuple[list[Curve], list[int], list[float], int]:
+        """The distinct curves, each group's place among them and its scale, and the last thaw."""
+        schedules = [group.schedule for group in self.groups]
+        curves = list({id(curve): curve for curve in map(self.rate_curve, schedules)}.values())
+        slot_of = {id(curve): slot for slot, curve in enumerate(curves)}
+        return (
+            curves,
+            [slot_of[id(self.rate_curve(schedule))] for schedule in schedules],
+            [g.peak * g.schedule.continue_scale * g.factor for g in self.groups],
+            max(schedule.settings.thaw or 0 for schedule in schedules),
+        )
+
+    def decay(self, index: int, step: int) -> float:
+        group = self.groups[index]
+        if group.frozen(step):
+            return 0.0
+        return group.settings.decay * checked_value(self.decay_curve(group.schedule), step)
+
+    @property
+    def decay_is_scheduled(self) -> bool:
+        return bool(self._decay_curves)
+
+    def next_decays(self, step: int) -> list[float]:
+        values = {rule: checked_value(curve, step) for rule, curve in self._decay_curves.items()}
+
+        def decay_of(settings: Settings) -> float:
+            rule = settings.decay_rule
+            return settings.decay * (1.0 if rule is None else values[rule])
+
+        return [0.0 if g.frozen(step) else decay_of(g.settings) for g in self.groups]
+
+    def next_turn(self, step: int) -> float:
+        """The next update at which something thaws."""
+        turns = (turn for group in self.groups for turn in group.turns if turn > step)
+        return min(turns, default=math.inf)
+
+    def scheduled_options(self, step: int) -> dict[str, float]:
+        options = {}
+        for key, curve in self.option_curves.items():
+            with within("optimizer", self.optimizer.name, key):
+                options[key] = check_momentum(checked_value(curve, step))
+        return options
+
+    def selected(self, match: Match) -> set[str]:
+        """The parameters that patterns select, under any of their names."""
+        by_name = self.model.by_name
+        names: list[str] = []
+        for pattern in match or ():
+            # A parameter's own name means that parameter, whatever characters it holds.
+            names += [pattern] if pattern in by_name else select([pattern], by_name)
+        return {by_name[name].name for name in names}
+
+    def selection(self, match: Match) -> frozenset[int]:
+        """The groups that hold a selected parameter."""
+        if match not in self._selections:
+            if len(self._selections) > 4096:
+                self._selections.clear()
+            self._selections[match] = frozenset(
+                map(self.index_of.__getitem__, self.selected(match))
+                if match
+                else range(len(self.groups))
+            )
+        return self._selections[match]
+
+    def split_for(self, match: Match) -> list[Group] | None:
+        """The groups as they must be for the selection to be whole groups; None if they are."""
+        if match is None or match in self._whole:
+            return None
+        selected = self.selected(match)
+        taken = {group.label for group in self.groups}
+        groups = []
+        for group in self.groups:
+            inside = [name for name in group.names if name in selected]
+            if 0 < len(inside) < len(group.names) and not group.user_frozen:
+                label = unused(f"{group.label}/{slug(match)[:40] or 'part'}", taken)
+                taken.add(label)
+                groups.append(replace(group, names=[n for n in group.names if n not in selected]))
+                groups.append(replace(group, names=inside, label=label))
+            else:
+                groups.append(group)
+        if len(groups) > len(self.groups):
+            return groups
+        self._whole.add(match)
+        return None
+
+    def replaced(self, **fields: Any) -> Era:
+        """A copy with other groups, or another view of the same model. It keeps the curves."""
+        era = replace(self, **fields)
+        vars(era).update(_rate_curves=self._rate_curves, _decay_curves=self._decay_curves)
+        return era
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        for index in self.selection(adjustment.match):
+            self.groups[index].factor *= adjustment.factor
+        if adjustment.match is None:
+            self.overall *= adjustment.factor
+        self.adjustments.append(adjustment)
+        self.__dict__.pop("_terms", None)
+
+    def merge(self, count: int) -> None:
+        """Fold the oldest adjustments into each group's base."""
+        for adjustment in self.adjustments[:count]:
+            for index in self.selection(adjustment.match):
+                self.groups[index].base *= adjustment.factor
+        del self.adjustments[:count]
+
+
+_NOTHING = Constant(0.0)
+_ONE = Constant(1.0)

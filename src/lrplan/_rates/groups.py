@@ -1,0 +1,111 @@
+"""Groups: parameters that get the same rate at every update, and the labels that loggers show."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lrplan._parameters.names import shared_prefix
+from lrplan._plan.optimizers import Optimizer
+from lrplan._plan.plan import Plan
+from lrplan._rates.resolve import Resolution, Settings
+from lrplan._updates.trust import TrustRatio
+
+
+class GroupSchedule(NamedTuple):
+    """What fixes a parameter's rate until the next change, but for adjustments."""
+
+    settings: Settings
+    start: int  # where its schedule begins
+    continue_scale: float = 1.0  # what `on_change: continue` scaled the curve by
+    blend_from: float | None = None
+
+
+@dataclass
+class Group:
+    """Outside the core, nothing reads `schedule` or `settings`: the other members tell all."""
+
+    label: str
+    names: list[str]
+    optimizer: Optimizer
+    schedule: GroupSchedule
+    base: float = 1.0  # the product of the adjustments that are no longer listed one by one
+    factor: float = 1.0  # the product of all of them
+
+    def __post_init__(self) -> None:
+        self.settings = settings = self.schedule.settings
+        self.name, self.peak, self.has_decay = settings.name, settings.peak, settings.decay > 0
+        self.trust: TrustRatio | None = settings.trust
+        self.user_frozen, self.option_set = settings.user_frozen, settings.option_set
+        self.ever_trains, self.always_trains = settings.thaw is not None, settings.thaw == 0
+        self.turns = (settings.thaw,) if settings.thaw else ()  # where `frozen` changes
+
+    def frozen(self, step: int) -> bool:
+        return self.settings.thaw is None or step < self.settings.thaw
+
+
+def common_resolution(group: Group, resolutions: Mapping[str, Resolution]) -> Resolution:
+    """Different rules may give equal settings. The fewest that do describe the whole group."""
+    return min(
+        map(resolutions.__getitem__, group.names), key=lambda resolution: len(resolution.winners)
+    )
+
+
+def label_groups(groups: list[Group], plan: Plan, resolutions: Mapping[str, Resolution]) -> None:
+    """Name each group after its rules, adding only as much as tells it from the others."""
+
+    def rules_of(group: Group) -> list[str]:
+        winners = sorted({index for _, index in common_resolution(group, resolutions).winners})
+        return [_title(plan, index) for index in winners if not plan.rules[index].name]
+
+    def depth_of(group: Group) -> str:
+        depth = resolutions[group.names[0]].depth
+        return "" if depth is None else f"depth_{depth}"
+
+    for group in groups:
+        settings = group.settings
+        fallback = "frozen" if settings.user_frozen else "/".join(rules_of(group)) or "default"
+        group.label = settings.name or fallback
+    _tell_apart(groups, lambda group: "/".join(rules_of(group)) if group.settings.name else "")
+    _tell_apart(groups, depth_of)
+    _tell_apart(groups, lambda group: shared_prefix(group.names))
+    taken: set[str] = set()
+    for group in groups:
+        group.label = unused(group.label, taken)
+        taken.add(group.label)
+
+
+def _tell_apart(groups: list[Group], detail: Callable[[Group], str]) -> None:
+    namesakes = defaultdict(list)
+    for group in groups:
+        namesakes[group.label].append(group)
+    for alike in namesakes.values():
+        details = [detail(group) for group in alike] if len(alike) > 1 else []
+        if len(set(details)) > 1:
+            for group, text in zip(alike, details, strict=True):
+                group.label += f"/{text}" if text else ""
+
+
+def unused(label: str, taken: set[str]) -> str:
+    candidate, count = label, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{label}/{count}"
+    return candidate
+
+
+def _title(plan: Plan, index: int) -> str:
+    rule = plan.rules[index]
+    title = slug([*(rule.match or ()), *(rule.kind or ())])
+    if not title and not rule.regex and not rule.exclude:
+        return "default"
+    return title if 0 < len(title) <= 40 else f"rule_{index + 1}"
+
+
+def slug(patterns: Iterable[str]) -> str:
+    """Patterns in the characters that every logger accepts in a key."""
+    parts = (re.sub(r"[^\w.]+", "_", p.replace("..", "_")).replace("._", ".") for p in patterns)
+    return "_".join(filter(None, (re.sub(r"_?\.+", ".", part).strip("._") for part in parts)))

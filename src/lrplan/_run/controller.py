@@ -1,0 +1,165 @@
+"""The controller: all that bindings and tools may do to a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lrplan._checkpoints import state
+from lrplan._errors import PlanChanged, PlanError, warn
+from lrplan._history.differences import adopted, report
+from lrplan._history.takeover import first_era, mode_for
+from lrplan._history.timeline import Change, Timeline
+from lrplan._parameters.param import Model
+from lrplan._plan.files import PlanFile
+from lrplan._plan.plan import load_with
+from lrplan._rates.era import Adjustment, Era
+from lrplan._rates.request import Request
+from lrplan._run.binding import Binding
+from lrplan._run.watch import report_ignored
+
+
+class Controller:
+    """A change is first proposed, which alters nothing, and then committed."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self.binding = Binding()
+        self.request = timeline.era.request  # what a load compares the saved plan with
+        self._passed_total = self.request.passed_total
+        self._warned_past: int | None = None
+
+    @classmethod
+    def start(cls, request: Request, model: Model, step: int = 0) -> Controller:
+        return cls(Timeline([first_era(request, model)], request, step))
+
+    @property
+    def era(self) -> Era:
+        return self._timeline.eras[-1]
+
+    @property
+    def step(self) -> int:
+        """The count as it was last known. Only `timeline` and `logs` ask the binding."""
+        return self._timeline.step
+
+    def timeline(self) -> Timeline:
+        if (step := self.binding.read_step()) is not None:
+            self.set_step(step)
+            self.warn_if_past_total()
+        return self._timeline
+
+    def rates(self, step: int) -> dict[str, float]:
+        era = self._timeline.era_at(step)
+        past = (era.rate(index, step) for index in range(len(era.groups)))
+        pairs = zip(era.groups, era.next_rates(step) if step >= self.step else past, strict=True)
+        return {group.label: rate for group, rate in pairs if not group.user_frozen}
+
+    def logs(self) -> dict[str, float]:
+        """The rates of the last update, under the keys that trainers log."""
+        rates = self.rates(max(self.timeline().step - 1, self._timeline.known_from))
+        groups = {f"learning_rate/{label}": rate for label, rate in rates.items()}
+        return {"learning_rate": max(rates.values()), **groups}
+
+    def set_step(self, step: int) -> None:
+        self._timeline.step = step
+
+    def warn_if_past_total(self) -> None:
+        total = self.era.total
+        if total is not None and self._timeline.step > total and self._warned_past != total:
+            self._warned_past = total
+            warn(
+                f"training has gone past total, {total:,} updates: a schedule that has ended "
+                "holds its last value. To stretch it, raise total."
+            )
+
+    def resumed(self, saved: Timeline) -> Change:
+        """The run after loading `saved`."""
+        timeline, warning = saved.given_anew(self.request, self.era.model, "resume")
+        return Change(replace(timeline, given=self._timeline.given), warning)
+
+    def followed(self, saved: Timeline, since: int) -> Change:
+        """The same, if this plan made the updates from `since` on, and `saved` missed that."""
+        plain = replace(self.request, plan=self.request.plan.replace(blend=None))
+        new = replace(saved, step=since).changed(plain, self.era.model, "resume", "follow")
+        return Change(replace(new, step=saved.step, given=self.request), report(saved.era, new.era))
+
+    def started_at(self, step: int, had: Mapping[str, float | None]) -> Change:
+        """The run after `step` updates without lrplan, in which parameters had these rates."""
+        era = first_era(self.request, self.era.model)
+        return Change(Timeline([era], self._timeline.given, step), adopted(era, step, had))
+
+    def with_model(self, model: Model) -> Change:
+        """The run under the same plan with other parameters."""
+        return Change(self.timeline().changed(self.era.request, model, "parameters", None))
+
+    def commit(self, change: Change, install: Callable[[], None] = lambda: None) -> None:
+        """`install` puts moments or new tensors in place. The caller then warns."""
+        self.binding.check(change.timeline.era)
+        install()
+        self._timeline = change.timeline
+        self.binding.apply()
+
+    def change(self, request: Request) -> None:
+        timeline, in_force, model = self.timeline(), self.era.request, self.era.model
+        if not (request.asks_the_same(in_force, model) and request.hands_over_alike(in_force)):
+            self.commit(
+                Change(timeline.changed(request, model, "call", mode_for(self.era, request)))
+            )
+            self.request = request
+
+    def take_up_edit(self, file: PlanFile, defaults: Mapping[str, Any]) -> None:
+        """Follow an edit of the plan file, or say why not."""
+        timeline, in_force = self.timeline(), self.era.request
+        try:
+            given = Request.of(load_with(file, defaults), self._passed_total, timeline.given.units)
+            request = given  # as on resume, an edit that changes nothing undoes no live change
+            if not given.asks_the_same(timeline.given, self.era.model):
+                total = (
+                    in_force.total if given.total in (None, timeline.given.total) else given.total
+                )
+                request = Request(given.plan, total, in_force.units)
+            timeline, warning = timeline.given_anew(request, self.era.model, "watch")
+            self.commit(Change(replace(timeline, given=given)))
+        except Exception as problem:  # even a fault in a curve of the user's must not end the run
+            report_ignored(problem)
+        else:
+            self.request = given
+            announce(warning)
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        era = self.era
+        if groups := era.split_for(adjustment.match):
+            era = era.replaced(groups=groups)
+            self.binding.check(era)
+        for index in era.selection(adjustment.match):
+            if not 1e-100 < era.groups[index].factor * adjustment.factor < 1e100:
+                raise PlanError(
+                    "the adjustments would multiply to less than 1e-100 or more than 1e100",
+                    "`scale` compounds. To give a rate outright, use `set_lr`.",
+                )
+        self._timeline.eras[-1] = era
+        self._timeline.adjust(adjustment)
+        self.binding.apply()
+
+    def pickled(self) -> dict[str, Any]:
+        """Plain data. The plans bring their files, and the classes of the user's curves."""
+        plans = [self.request.plan, *(era.request.plan for era in self._timeline.eras)]
+        request = {**state.dump_request(self.request), "passed_total": self._passed_total}
+        saved = {"state": state.dump(self.timeline()), "request": request}
+        return {"plans": plans, **saved, "warned_past": self._warned_past}
+
+    @classmethod
+    def unpickled(cls, data: dict[str, Any]) -> Controller:
+        self, request = cls(state.restore(data["state"])), dict(data["request"])
+        self._passed_total, self._warned_past = request.pop("passed_total"), data["warned_past"]
+        self.request = replace(state.StoredRequest(**request).restored(), plan=data["plans"][0])
+        for era, plan in zip(self._timeline.eras, data["plans"][1:], strict=True):
+            era.request = replace(era.request, plan=plan)
+        return self
+
+
+def announce(*warnings: str) -> None:
+    """One warning with all that is not empty, if anything is."""
+    if any(warnings):
+        warn("\n  ".join(filter(None, warnings)), PlanChanged)

@@ -1,0 +1,1 @@
+"""The update formulas that bindings share."""

@@ -1,0 +1,1 @@
+"""Saving and loading an optimizer's state."""

@@ -1,0 +1,61 @@
+"""What saving and loading remember between calls, and the step that prepares a load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lrplan._run import Era
+from lrplan.torch._checkpoints import placeholders
+from lrplan.torch._params.freezing import Freezer
+from lrplan.torch._params.groups import ParamGroups
+from lrplan.torch._ranks import local
+from lrplan.torch._step.stepper import Stepper
+
+
+class Checkpointer:
+    def __init__(self, groups: ParamGroups, freezer: Freezer, stepper: Stepper) -> None:
+        self.groups, self.optimizer, self.stepper = groups, groups.optimizer, stepper
+        self._freezer = freezer
+        first = self.optimizer.param_groups[0]
+        self.first_values = {key: repr(value) for key, value in first.items() if key != "params"}
+        self.primed = False  # with placeholders, since the last real update
+        self.with_names: Callable[[Any], Any] | None = None
+        self.loads = 0
+
+    @contextmanager
+    def naming(self, with_names: Callable[[Any], Any]) -> Iterator[Callable[[], bool]]:
+        """For a trainer that can name a stock checkpoint's parameters. Tells whether one loaded."""
+        loads, self.with_names = self.loads, with_names
+        try:
+            yield lambda: self.loads > loads
+        finally:
+            self.with_names = None
+
+    def takes_the_step(self, era: Era, step: int) -> bool:
+        """Make placeholders if this is a step of zeros. Before a real one, drop those there are."""
+        state = self.optimizer.state
+        if not state and self.groups.rates_were_zeroed():
+            grads = [weight.grad for _, weight in self.groups.named_tensors()]
+            if not any(grad is not None and local(grad).any() for grad in grads):
+                self._prime(era, step)
+                return True
+        if self.primed:
+            for weight in [weight for weight in state if not placeholders.is_real(state[weight])]:
+                del state[weight]
+            self.primed, self._freezer.due = False, 0
+        return False
+
+    def _prime(self, era: Era, step: int) -> None:
+        self.primed = True
+        self._freezer.apply(era, step, for_a_load=True)
+        for name, weight in self.groups.named_tensors():
+            weight.grad = torch.zeros_like(weight) if era.group_of(name).ever_trains else None
+        ratios = dict(self.stepper.ratios)
+        self.stepper.update()
+        self.stepper.ratios = ratios
+        for state in self.optimizer.state.values():
+            placeholders.mark(state)

@@ -1,0 +1,78 @@
+"""An optimizer's saved state: moments by name, with the run beside them.
+
+The layout is what survives torch.distributed.checkpoint, which keeps only what lies in the groups
+and in each parameter's state. docs/checkpoint-format.md describes it.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from torch import Tensor
+
+from lrplan._run import Run, controller_of
+from lrplan.torch._checkpoints import placeholders
+from lrplan.torch._checkpoints.checkpointer import Checkpointer
+from lrplan.torch._checkpoints.placeholders import COUNT_KEY, PLACEHOLDER, is_real
+from lrplan.torch._options import STATE_KEYS
+from lrplan.torch._params.groups import RUN_KEY
+from lrplan.torch._ranks import is_sharded, may_be_distributed
+
+NAMES_KEY = "lrplan_names"
+_SET_BY_THE_RUN = {"params", "lr", "weight_decay", "name", RUN_KEY}
+_OPTIONS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas", "fused", "foreach"}
+
+
+def save(saver: Checkpointer, run: Run) -> dict[str, Any]:
+    saved: dict[str, Any] = saver.stepper.stock.state_dict(saver.optimizer)
+    names, step = [name for name, _ in saver.groups.named_tensors()], run.step
+    saved["state"] = {
+        key: {COUNT_KEY: step, **state} if isinstance(key, int) else state
+        for key, state in saved["state"].items()
+        if not isinstance(key, int) or state
+    }
+    if saver.primed or may_be_distributed():
+        _fill_gaps(saver, run, saved["state"])
+    record = record_of(saver, run)
+    for group in saved["param_groups"]:
+        group[RUN_KEY] = record
+        if isinstance(group["lr"], Tensor):
+            group["lr"] = group["lr"].clone()
+    return {**saved, NAMES_KEY: names}
+
+
+def _fill_gaps(saver: Checkpointer, run: Run, states: dict[Any, Any]) -> None:
+    """A strict distributed load, as trainers make, wants an entry for all that may train."""
+    era, step = controller_of(run).era, run.step
+    example = next(filter(is_real, saver.optimizer.state.values()), None)
+    for index, (name, tensor) in enumerate(saver.groups.named_tensors()):
+        if index in states or not (tensor.requires_grad or may_be_distributed()):
+            continue
+        will_train = era.group_of(name).ever_trains
+        if example is None:
+            states[index] = {COUNT_KEY: step}  # with no moments, these entries carry the count
+        elif will_train and is_sharded(tensor) and era.algorithm in STATE_KEYS:
+            states[index] = placeholders.made_for(tensor, example)
+        else:
+            states[index] = {COUNT_KEY: PLACEHOLDER}
+
+
+def record_of(saver: Checkpointer, run: Run) -> str:
+    state = saver.optimizer.state
+    with_state = {n for n, tensor in saver.groups.named_tensors() if is_real(state.get(tensor))}
+    record = {
+        "run": run.state_dict(),
+        "stateless": [name for name, _ in saver.groups.named_tensors() if name not in with_state],
+        "running": _running_keys(saver),
+    }
+    return json.dumps(record, separators=(",", ":"))
+
+
+def _running_keys(saver: Checkpointer) -> list[str]:
+    """The keys of groups in which the optimizer itself keeps state, such as a count."""
+    if not saver.stepper.is_third_party:
+        return []
+    first = saver.optimizer.param_groups[0]
+    keys = first.keys() - _SET_BY_THE_RUN - _OPTIONS
+    return sorted(key for key in keys if repr(first[key]) != saver.first_values.get(key))

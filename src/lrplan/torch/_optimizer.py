@@ -1,0 +1,171 @@
+"""The subclass that puts any optimizer class under a run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lrplan._checkpoints import old_pickles
+from lrplan._errors import PlanError, quote, some
+from lrplan._run import Run
+from lrplan.torch._binding import TorchBinding
+from lrplan.torch._checkpoints import loading, saving
+from lrplan.torch._params.names import entries_of, parts_of
+
+
+class PlannedOptimizer(Optimizer):
+    """Stands before the stock class. Hooks would not survive a deepcopy, and may fire twice."""
+
+    _lrplan: TorchBinding
+    # So GradScaler skips an update by not calling `step`, rather than inside a fused kernel.
+    _step_supports_amp_scaling = False
+
+    @property
+    def run(self) -> Run:
+        """The run that decides this optimizer's rates."""
+        return self._lrplan.run
+
+    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
+        binding, stepper = self._lrplan, self._lrplan.stepper
+        loss, arguments = None, []
+        if closure is not None and stepper.needs_closure:
+            arguments.append(closure)
+        elif closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            if stepper.is_third_party:
+                arguments.append(_replaying(binding, closure, loss))
+        if not _before_update(binding):
+            return loss
+        result = stepper.update(*arguments, **keywords)
+        _after_update(binding)
+        return loss if result is None else result
+
+    step.hooked = True  # type: ignore[attr-defined]  # the stock `step` runs the user's hooks
+
+    def state_dict(self) -> dict[str, Any]:
+        """The stock state, with the run and the parameters' names beside it."""
+        return saving.save(self._lrplan.checkpointer, self.run)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take moments and progress from the checkpoint, by name, and rates from the plan."""
+        loading.load(self._lrplan.checkpointer, self.run, state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Let named parameters join the plan, which decides their settings."""
+        _join(self._lrplan, param_group)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        stock = self._lrplan.stepper.stock
+        return _blank, (stock,), {**stock.__getstate__(self), "_lrplan": self._lrplan.pickled()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # torch's load_state_dict calls this too
+        if (data := state.get("_lrplan")) is not None:
+            data = data if isinstance(data, dict) else old_pickles.of_torch_binding(data)
+            govern(TorchBinding.unpickled(data, self, type(self).__bases__[1]))
+
+
+# A compiled step would otherwise be traced again for every new count.
+_before_update = torch.compiler.disable(TorchBinding.before_update)  # type: ignore[no-untyped-call]
+_after_update = torch.compiler.disable(TorchBinding.after_update)  # type: ignore[no-untyped-call]
+
+
+def _replaying(binding: TorchBinding, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
+    """For an optimizer that calls the closure itself: its first call has been made already."""
+    done = [loss]
+
+    def evaluate() -> Any:
+        if done:
+            return done.pop()
+        result = closure()
+        binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
+        return result
+
+    return evaluate
+
+
+@functools.cache
+def _planned(stock: type) -> type:
+    return type(stock.__name__, (PlannedOptimizer, stock), {"__module__": "lrplan.torch"})
+
+
+def _blank(stock: type) -> Any:
+    return object.__new__(_planned(stock))
+
+
+def govern(binding: TorchBinding) -> PlannedOptimizer:
+    optimizer: Any = binding.groups.optimizer
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    optimizer.__class__ = _planned(binding.stepper.stock)
+    optimizer._lrplan = binding.controller.binding = binding
+    binding.rewrite()
+    return optimizer  # type: ignore[no-any-return]
+
+
+def _join(binding: TorchBinding, group: dict[str, Any]) -> None:
+    if settings := sorted(group.keys() - {"params", "param_names"}):
+        raise PlanError(
+            f"add_param_group was given {some(settings)}, but the plan decides the settings",
+            "Pass only the named parameters, and write a rule for them with `optional: true`.",
+        )
+    given = group.get("params", ())
+    if "param_names" in group:
+        given = list(
+            zip(group["param_names"], [given] if torch.is_tensor(given) else given, strict=True)
+        )
+    try:
+        entries = entries_of(parts_of(given))
+    except PlanError as mistake:
+        mistake._fix = 'Pass {"params": layer.named_parameters(prefix="its.name")}.'
+        raise
+    held = binding.freezer.modules.entries()
+    model = binding.controller.era.model
+    params = {param.name: param for param in model.params}
+    taken = {id(tensor) for _, tensor in binding.groups.named_tensors()}
+    for name, entry in entries.items():
+        if id(entry.tensor) in taken or (name in model.by_name and not model.by_name[name].frozen):
+            raise PlanError(f"{quote(name)} is in the run already", "Add only new parameters.")
+        in_the_model = name in held and held[name].tensor is entry.tensor
+        params[name] = (held[name] if in_the_model else entry).param()
+    # In the model's order, so that layer decay places them as it will on resume.
+    ordered = (
+        [*(name for name in held if name in params), *params]
+        if held.keys() >= params.keys()
+        else params
+    )
+    model = replace(model, params=tuple(params[name] for name in dict.fromkeys(ordered)))
+    binding.groups.joining = {name: entry.tensor for name, entry in entries.items()}
+    try:
+        binding.controller.commit(binding.controller.with_model(model))
+    finally:
+        binding.groups.joining = {}
+
+
+def binding_of(optimizer: Any) -> TorchBinding:
+    inner = optimizer
+    for _ in range(10):
+        if isinstance(inner, PlannedOptimizer):
+            return inner._lrplan
+        inner = getattr(inner, "optimizer", None)
+    raise PlanError(
+        f"this {type(optimizer).__name__} obeys no plan",
+        "Build it with lrplan.torch.optimizer, or pass it to lrplan.torch.attach.",
+    )
+
+
+def run_of(optimizer: Any) -> Run:
+    """An optimizer's run, also through Accelerate's and Lightning's wrappers.
+
+    Args:
+        optimizer: One that `optimizer` or `attach` gave, or a wrapper around it.
+
+    Raises:
+        PlanError: If it obeys no plan.
+    """
+    return binding_of(optimizer).run
