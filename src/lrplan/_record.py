@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter, Signature, formatannotation
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
@@ -204,6 +205,35 @@ class Record(BaseModel, metaclass=_OwnHelp):
             "too_short": "It should have at least one item",
         }.get(detail["type"], detail["msg"].replace("Input", "It"))
         return PlanError(f"{quote(value)} is not allowed", f"{wanted}.", path)
+
+
+class PlainPickle(Record):
+    """Its pickles hold what a file would, and name the classes of the user's curves."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        classes = [type(part) for part in parts(self) if isinstance(part, Record)]
+        own = [each for each in classes if not each.__module__.startswith("lrplan.")]
+        return {"keys": self._spelled(), "classes": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles hold pydantic's state.
+        if "keys" not in state:
+            return super().__setstate__(state)
+        return Record.__init__(self, **state["keys"])
+
+
+def allow_weights_only(*classes: type) -> None:
+    """Let `torch.load(weights_only=True)` build these, if torch is in use."""
+    if serialization := sys.modules.get("torch.serialization"):
+        serialization.add_safe_globals(list(classes))
+
+
+def parts(value: object) -> Iterator[object]:
+    """A value, and all that is written within it."""
+    yield value
+    if isinstance(value, Record | tuple):
+        for part in value._written().values() if isinstance(value, Record) else value:
+            yield from parts(part)
 
 
 def spell(value: Any) -> Any:

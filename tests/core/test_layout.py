@@ -5,7 +5,17 @@ import ast
 from helpers import ROOT
 
 SOURCE = ROOT / "src/lrplan"
-OUTSIDE = ("_cli", "_plot", "keras", "lightning.py", "optax", "paddle", "tools", "torch", "transformers.py")
+OUTSIDE = (
+    "_cli",
+    "_plot",
+    "keras",
+    "lightning.py",
+    "optax",
+    "paddle",
+    "tools",
+    "torch",
+    "transformers.py",
+)
 
 
 def trespasses(code):

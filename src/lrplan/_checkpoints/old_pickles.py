@@ -92,5 +92,6 @@ def _era(old: Any, model: int) -> dict[str, Any]:
 def of_torch_binding(old: Any) -> dict[str, Any]:
     """What `TorchBinding.pickled` gives today."""
     groups = {"names": old.groups.names, "own_options": vars(old.groups)["_own_options"]}
-    kept = _some(old, "run", "edits", "plan_defaults", "first_values", "primed")
-    return {**groups, **kept, "ratios": old.layerwise.ratios}
+    kept = _some(old, "run", "plan_defaults", "first_values", "primed")
+    edits = old.edits and old.edits.pickled()
+    return {**groups, **kept, "edits": edits, "ratios": old.layerwise.ratios}

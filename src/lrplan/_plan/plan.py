@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
@@ -15,7 +16,7 @@ from lrplan._plan.files import PlanFile, write
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
 from lrplan._plan.options import ANY_CASE, LayerDecaySpec, PlateauSpec, TrustSpec
 from lrplan._plan.rule import Rule
-from lrplan._record import ONE_OR_MORE, Record, plain
+from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length, Span, Total
 from lrplan._schedules.phase import Amount, PhaseList, Phases
@@ -24,7 +25,7 @@ _AN_ARGUMENT = "That is an argument, passed beside the plan, as it depends on th
 _AN_OPTION = "That is an option of the optimizer, as in `optimizer: {sgd: {momentum: 0.9}}`."
 
 
-class Plan(Record):
+class Plan(PlainPickle):
     """Which learning rate every parameter gets at every update.
 
     A plan is immutable, and equal by value. Its arguments are the keys of a plan file, and each
@@ -131,6 +132,17 @@ class Plan(Record):
         """
         write(path, self.to_dict())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **super().__getstate__(),
+            "file": self._file and [str(self._file.path), self._file.text],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if file := state.get("file"):
+            self._file = PlanFile(Path(file[0]), file[1])
+
     def _check(self) -> None:
         for key in ("lr", "weight_decay", "schedule"):
             if isinstance(phases := getattr(self, key), Phases):
@@ -172,6 +184,9 @@ class Plan(Record):
         """Add the file and line to mistakes that show only once the plan meets a model."""
         with self._file.locating() if self._file else within():
             yield
+
+
+allow_weights_only(Plan, Rule)
 
 
 def base_rates(schedule: Phases | float | None) -> list[float]:

@@ -11,7 +11,7 @@ from lrplan._errors import PlanError, nearest, quote, within
 from lrplan._parameters.param import KINDS
 from lrplan._parameters.patterns import Patterns
 from lrplan._plan.options import TrustSpec
-from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, Record
+from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, PlainPickle
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length
 from lrplan._schedules.phase import Amount, PhaseList, Phases
@@ -49,7 +49,7 @@ def _parse_regex(value: object) -> str:
 _Kind = Annotated[str, ParsedBy(_parse_kind, {"enum": list(KINDS)})]
 
 
-class Rule(Record):
+class Rule(PlainPickle):
     """Selectors, all of which must hold, and the settings of the parameters that they select.
 
     With no selector a rule selects everything. Each setting is settled on its own, by the first

@@ -19,9 +19,6 @@ class Watcher:
         self._problem = ""
         self._due = 0.0
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_due": 0.0}  # another machine has another monotonic clock
-
     def poll(self) -> str | None:
         """The file's text, if it is new and its writer seems done. Mostly a look at the clock."""
         now = time.monotonic()

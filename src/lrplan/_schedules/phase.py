@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict
 
 from lrplan._errors import PlanError, nearest, quote, within
-from lrplan._record import NonNegative, ParsedBy, Record, number, spell
+from lrplan._record import NonNegative, ParsedBy, Record, allow_weights_only, number, spell
 from lrplan._schedules.clock import Frame
 from lrplan._schedules.curves import Curve
 from lrplan._schedules.lengths import UPDATES, Length, Span
@@ -27,6 +27,10 @@ _KNOWN_AS = {
 }
 
 
+def is_ours(phase: type[Phase]) -> bool:
+    return phase.__module__.split(".")[0] == "lrplan"
+
+
 class Phase(Record):
     """One entry in a list of phases."""
 
@@ -39,13 +43,14 @@ class Phase(Record):
     def __init_subclass__(cls, called: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         name = called  # as a keyword, `name` is taken by the metaclass before Python 3.11
-        if cls.__module__.split(".")[0] != "lrplan":
+        if not is_ours(cls):
             name = name or f"{cls.__module__}.{cls.__name__}"
             if "." not in name or name.split(".")[0].lower() in _OUR_PREFIXES:
                 raise PlanError(
                     f"{quote(name)} could clash with a built-in schedule",
                     f'Give it a dotted name, like called="mylab.{cls.__name__.lower()}".',
                 )
+            allow_weights_only(cls)
         if name:
             cls._name = name
             PHASES[name] = cls
@@ -253,7 +258,7 @@ def _parse_phase(spec: object) -> Phase:
 
 
 def _look_up(name: str) -> type[Phase]:
-    ours = {key.lower(): phase for key, phase in PHASES.items() if _is_ours(phase)}
+    ours = {key.lower(): phase for key, phase in PHASES.items() if is_ours(phase)}
     if found := PHASES.get(name) or ours.get(name.strip().lower()):
         return found
     fix = nearest(name, PHASES)
@@ -264,10 +269,6 @@ def _look_up(name: str) -> type[Phase]:
     else:
         fix += f"The phases are: {', '.join(key for key in PHASES if '.' not in key)}."
     raise PlanError(f"{quote(name)} is not a known schedule", fix)
-
-
-def _is_ours(phase: type[Phase]) -> bool:
-    return phase.__module__.split(".")[0] == "lrplan"
 
 
 def parse_amount(spec: object) -> float | Phases:

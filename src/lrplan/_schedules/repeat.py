@@ -7,7 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from lrplan._errors import PlanError, within
-from lrplan._record import NonNegative, Positive, PositiveCount, Record
+from lrplan._record import NonNegative, Positive, PositiveCount, parts
 from lrplan._schedules.clock import Frame, nearest_update
 from lrplan._schedules.curves import Constant, Curve, Periodic, Pieces, Shifted, scaled
 from lrplan._schedules.layout import fit, lay_out
@@ -138,7 +138,8 @@ class Repeat(Phase, called="repeat"):
 
     def _unit(self, frame: Frame) -> str:
         """The unit in which the position among the cycles is kept when its size changes."""
-        spans = list(_spans_in(self.phases)) or list(filter(None, [self.length or frame.whole]))
+        spans = [part for part in parts(self.phases) if isinstance(part, Span)]
+        spans = spans or list(filter(None, [self.length or frame.whole]))
         units = {frame.concrete(span).unit for span in spans} or {UPDATES}
         if len(units) > 1 and len({frame.clock.as_if_steady(u, frame.begin) for u in units}) > 1:
             raise PlanError(
@@ -147,11 +148,3 @@ class Repeat(Phase, called="repeat"):
                 "Write the cycle in one unit, or set `on_change: restart`.",
             )
         return min(units)
-
-
-def _spans_in(value: object) -> Iterator[Span]:
-    if isinstance(value, Span):
-        yield value
-    elif isinstance(value, Record | tuple):
-        for part in value._written().values() if isinstance(value, Record) else value:
-            yield from _spans_in(part)

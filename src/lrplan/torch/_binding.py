@@ -37,7 +37,7 @@ class TorchBinding(Binding):
     def pickled(self) -> dict[str, Any]:
         kept: dict[str, Any] = {
             "run": self.run,
-            "edits": self.edits,
+            "edits": self.edits and self.edits.pickled(),
             "plan_defaults": self.plan_defaults,
         }
         kept |= {"names": self.groups.names, "own_options": self.groups.own_options}
@@ -47,7 +47,8 @@ class TorchBinding(Binding):
     @classmethod
     def unpickled(cls, data: dict[str, Any], optimizer: Any, stock: type) -> TorchBinding:
         self = cls(data["run"], ParamGroups(optimizer, data["names"]), Modules(), stock)
-        self.edits, self.plan_defaults = data["edits"], data["plan_defaults"]
+        self.edits = data["edits"] and AgreedEdits.unpickled(data["edits"])
+        self.plan_defaults = data["plan_defaults"]
         self.groups.own_options, self.stepper.ratios = data["own_options"], data["ratios"]
         self.checkpointer.first_values, self.checkpointer.primed = (
             data["first_values"],

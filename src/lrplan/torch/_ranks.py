@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lrplan._errors import PlanError
+from lrplan._plan.files import PlanFile
 from lrplan._plan.plan import Plan
 from lrplan._run import Watcher
 
@@ -67,6 +69,15 @@ class AgreedEdits:
         self.watcher = watcher
         self._prefix = f"lrplan/watch/{next(_watchers)}"
         self._updates = 0
+
+    def pickled(self) -> list[Any]:
+        return [str(self.watcher.path), self.watcher.handled, self._prefix, self._updates]
+
+    @classmethod
+    def unpickled(cls, data: list[Any]) -> AgreedEdits:
+        self = cls(Watcher(PlanFile(Path(data[0]), data[1])))
+        self._prefix, self._updates = data[2:]
+        return self
 
     def after_update(self) -> str | None:
         self._updates += 1
