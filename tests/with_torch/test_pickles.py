@@ -1,5 +1,6 @@
 """Pickles and copies of plans, runs and whole optimizers."""
 
+import copy
 import io
 import pickle
 import subprocess
@@ -9,7 +10,8 @@ import pytest
 import torch
 from helpers import ROOT, refused
 from scripted import Sawtooth
-from torch_helpers import Net, on_disk, train
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapping
+from torch_helpers import Net, assert_same_weights, on_disk, train
 
 import lrplan.torch
 
@@ -65,3 +67,39 @@ def test_a_pickle_imports_the_module_of_its_curves(tmp_path):
     )
     code = f"import pickle; assert pickle.load(open({str(path)!r}, 'rb')).total == 50"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "tests", check=True)
+
+
+copies = pytest.mark.parametrize(
+    "copied",
+    [
+        copy.deepcopy,
+        lambda pair: copy.deepcopy(pair[::-1])[::-1],
+        lambda pair: pickle.loads(pickle.dumps(pair)),
+    ],
+    ids=["deepcopy", "optimizer first", "pickle"],
+)
+THAWING = {"lr": 0.1, "rules": [{"match": "stem", "frozen_until": 4}]}
+
+
+@copies
+@pytest.mark.parametrize("bound", [lambda model: model, lambda model: {"net.inner": model}])
+def test_a_copy_leaves_no_mark_on_what_it_thawed(copied, bound):
+    optimizer = lrplan.torch.optimizer(bound(model := Net()), THAWING)
+    model, optimizer = copied((model, optimizer))
+    train(model, optimizer, range(6))
+    model.stem.requires_grad_(False)
+    assert lrplan.torch.optimizer(model, {"lr": 0.1}).run.lr("stem") == 0
+
+
+@copies
+def test_a_copy_trains_blocks_under_reentrant_checkpointing(copied):
+    model = Net()
+    reentrant = wrapping.CheckpointImpl.REENTRANT
+    model.blocks = wrapping.checkpoint_wrapper(model.blocks, checkpoint_impl=reentrant)
+    train(model, optimizer := lrplan.torch.optimizer(model, THAWING), [0])
+    twin = copied((model, optimizer))
+    for pair in ((model, optimizer), twin):
+        train(*pair, range(1, 3))
+        pair[1].run.scale(0.5, "head")
+        train(*pair, range(3, 6))
+    assert_same_weights(model, twin[0])

@@ -48,7 +48,7 @@ class TorchBinding(Binding):
     def unpickled(cls, data: dict[str, Any], optimizer: Any, stock: type) -> TorchBinding:
         self = cls(data["run"], ParamGroups(optimizer, data["names"]), Modules(), stock)
         self.edits = data["edits"] and AgreedEdits.unpickled(data["edits"])
-        self.plan_defaults = data["plan_defaults"]
+        self.plan_defaults, self.freezer.is_a_copy = data["plan_defaults"], True
         self.groups.own_options, self.stepper.ratios = data["own_options"], data["ratios"]
         self.checkpointer.first_values, self.checkpointer.primed = (
             data["first_values"],
@@ -61,6 +61,7 @@ class TorchBinding(Binding):
         self.freezer.check_thaws(era)
 
     def apply(self) -> None:
+        self.freezer.find_layers()
         try:
             self.groups.check_untouched()
         except PlanError as overruled:
@@ -91,6 +92,7 @@ class TorchBinding(Binding):
     def before_update(self) -> bool:
         """Whether there is an update to apply."""
         era, step, groups = self.controller.era, self.controller.step, self.groups
+        self.freezer.find_layers()
         if self.checkpointer.takes_the_step(era, step):
             return False
         overruled, self._overruled = self._overruled, None

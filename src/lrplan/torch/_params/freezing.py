@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from lrplan._errors import PlanError, quote, some, warn
 from lrplan._run import Era
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._params.names import FROZEN_BY_PLAN, Modules, NamedTensor
+from lrplan.torch._params.names import FROZEN_BY_PLAN, Modules, NamedTensor, layers_around
 from lrplan.torch._ranks import is_sharded, may_be_distributed
 
 
 class Freezer:
     def __init__(self, groups: ParamGroups, modules: Modules) -> None:
         self.modules = modules
+        self.is_a_copy = False  # and has yet to find the copy of its model
         self.due = 0.0  # the update at which to apply again
         self._groups = groups
         self._frozen: list[int] = []
@@ -55,7 +56,14 @@ class Freezer:
                     continue
                 # A distributed checkpoint loads no state for what requires no gradient.
                 skip = may_skip and (for_good or not for_a_load)
+                skip = skip and not (self.is_a_copy and entry.tensor.requires_grad)
                 _freeze(entry, skip and _may_skip_backward(entry, for_good))
+
+    def find_layers(self) -> None:
+        """Not while the copy is being made, as the model's may come later."""
+        if self.is_a_copy:
+            self.modules = Modules(layers_around(self._groups.named_tensors()))
+            self.is_a_copy, self.due = False, 0
 
     def drop_gradients(self, era: Era, step: int) -> bool:
         """Also freezes tensors that have taken the place of frozen ones, and then says so."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -127,6 +128,21 @@ def check_not_flattened(name: str, tensor: Tensor) -> None:
             "gradient from the plan",
             "Shard with FSDP2 (torch.distributed.fsdp.fully_shard), which keeps both.",
         )
+
+
+def layers_around(tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, nn.Module]]:
+    """The outermost live modules that hold these tensors under these names, with their prefixes.
+
+    A copy of an optimizer is not told of the copy of its model, and a tensor knows no layer.
+    """
+    name_of, found = {id(tensor): name for name, tensor in tensors}, {}
+    for layer in gc.get_objects():
+        if issubclass(type(layer), nn.Module) and "_modules" in vars(layer):
+            for path, tensor, *_ in _walk("", layer):
+                if (name := f".{name_of.get(id(tensor))}").endswith(f".{path}"):
+                    found[name.removesuffix(path)] = layer
+    outermost = (p for p in found if not any(p != other and p.startswith(other) for other in found))
+    return [(prefix.strip("."), found[prefix]) for prefix in outermost]
 
 
 class Modules:
