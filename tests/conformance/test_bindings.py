@@ -212,3 +212,12 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(bind):
         with refused(part):
             bound.load(other.save())
     assert (bound.run.step, moves(bound)) == (0, moves(untouched))
+
+
+def test_no_trust_ratio_is_reported_once_trust_is_off(bind):
+    plan = Plan(lr=0.1, optimizer="sgd", trust=True)
+    bound = bind(plan, ones("a", "b"))
+    bound.update(ones("a", "b"))
+    bound.change(plan.replace(rules=[{"match": "a", "trust": False}]))
+    bound.update(ones("a", "b"))
+    assert list(bound.run.trust_ratios()) == ["b"]

@@ -138,7 +138,8 @@ class Run:
 
     def trust_ratios(self) -> dict[str, float]:
         """The trust ratio that each parameter got at its last update, by name."""
-        return self._controller.binding.trust_ratios()
+        era, ratios = self._controller.era, self._controller.binding.trust_ratios()
+        return {name: ratio for name, ratio in ratios.items() if era.group_of(name).trust}
 
     def explain(self, name: str, step: int | None = None) -> str:
         """How one parameter's rate is made, as text: its rules, its depth and its curve.

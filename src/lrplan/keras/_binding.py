@@ -53,9 +53,9 @@ class KerasBinding(Binding):
 
     def trust_ratios(self) -> dict[str, float]:
         self.synchronise()
-        era = self.controller.era
         ratios, counts = (
             v.numpy().tolist() for v in (self.optimizer._ratios, self.optimizer._counts)
         )
-        rows = zip(self.names, ratios, counts, strict=True)
-        return {n: ratio for n, ratio, count in rows if count and era.group_of(n).trust}
+        return {
+            n: ratio for n, ratio, count in zip(self.names, ratios, counts, strict=True) if count
+        }

@@ -99,7 +99,7 @@ class _Snapshot(Binding):
         self._ratios = ratios
 
     def trust_ratios(self) -> dict[str, float]:
-        return dict(self._ratios)
+        return self._ratios
 
 
 def run_of(opt_state: Any) -> Run:
@@ -130,8 +130,7 @@ def run_of(opt_state: Any) -> Run:
         *(np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count)),
         strict=True,
     )
-    trusted = {n: r for n, r, count in rows if count and timeline.era.group_of(n).trust}
-    controller.binding = _Snapshot(trusted)
+    controller.binding = _Snapshot({name: ratio for name, ratio, count in rows if count})
     controller.warn_if_past_total()
     return run_for(controller)
 

@@ -86,8 +86,7 @@ class TorchBinding(Binding):
         return mean_over_ranks(value, next(self.groups.named_tensors())[1].device)
 
     def trust_ratios(self) -> dict[str, float]:
-        era = self.controller.era
-        return {n: float(r) for n, r in self.stepper.ratios.items() if era.group_of(n).trust}
+        return {name: float(ratio) for name, ratio in self.stepper.ratios.items()}
 
     def before_update(self) -> bool:
         """Whether there is an update to apply."""
