@@ -152,3 +152,13 @@ def test_updates_too_small_for_half_precision_add_up_in_master_weights():
     weight.set_value(paddle.zeros_like(weight))  # the master must not undo this
     update(saved)
     assert weight.item() == -(2**-13)
+
+
+def test_explain_credits_a_parameters_own_rate_to_the_model():
+    model = paddle.nn.Linear(2, 2, weight_attr=paddle.ParamAttr(learning_rate=0.5))
+    run = lrplan.paddle.optimizer(model, {"lr": 0.1}).run
+    assert run.explain("weight").splitlines()[2:4] == [
+        "  lr          0.1 from the plan",
+        "  own rate    x 0.5, the learning_rate that the model gave it",
+    ]
+    assert "own rate" not in run.explain("bias")

@@ -42,10 +42,10 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
     plan, resolution, group = era.request.plan, era.resolutions[name], era.group_of(name)
     schedule, settings = group.schedule, group.settings
     factors = dict(resolution.factors)
-    lr = factors.pop("lr") * factors.pop("lr_mult") * factors.pop("own rate")
+    lr = factors.pop("lr") * factors.pop("lr_mult")
     what = "lr" if isinstance(plan.lr, float) else "multiplier"
     rows = [(what, f"{lr:.6g} {_source(era, name, 'lr')}")]
-    notes = {}
+    notes = {"own rate": ", the learning_rate that the model gave it"}
     if plan.layer_decay:
         power = f"{plan.layer_decay.factor:g}^{resolution.depth}"
         notes["layer decay"] = f" = {power}, at depth {resolution.depth}"

@@ -88,11 +88,12 @@ def _resolution(
     factors = {
         "lr": values.get("lr", 1.0 if isinstance(plan.lr, Phases) else plan.lr),
         "lr_mult": values.get("lr_mult", 1.0),
-        "own rate": own_multiplier,
     }
+    if own_multiplier != 1:
+        factors["own rate"] = own_multiplier
     if plan.layer_decay:
         factors["layer decay"] = plan.layer_decay.factor ** (depth or 0)
-    lr, lr_mult, own, *others = factors.values()
+    lr, lr_mult, *others = (value for key, value in factors.items() if key != "own rate")
 
     decay = values.get("weight_decay", plan.weight_decay if own_decay is None else own_decay)
     multiplier = values.get("wd_mult", 1.0)
@@ -111,7 +112,9 @@ def _resolution(
         trust = _trust(plan, values.get("trust"))
     names = dict.fromkeys(plan.rules[i].name for i in sorted(index_of.values()))
     settings = Settings(
-        peak=math.prod(others, start=lr * (lr_mult * own)),  # another order rounds otherwise
+        peak=math.prod(
+            others, start=lr * (lr_mult * own_multiplier)
+        ),  # another order rounds otherwise
         schedule_rule=_first_with(plan, "schedule", values.get("schedule")),
         decay=decay * multiplier,
         decay_rule=decay_rule,
