@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 
 import lrplan.torch  # noqa: E402
 from lrplan._plan.plan import Plan, PlanSource, load  # noqa: E402
-from lrplan._run import Run, TotalLike, controller_of  # noqa: E402
+from lrplan._run import Run, TotalLike, Units, controller_of  # noqa: E402
 from lrplan.torch._checkpoints.sharded import is_distributed_checkpoint, load_sharded  # noqa: E402
 from lrplan.torch._checks import deepspeed_refused  # noqa: E402
 from lrplan.torch._optimizer import binding_of  # noqa: E402
@@ -73,13 +73,8 @@ def attach(
     plan = load(plan)
     edits_of(plan, watch)  # to refuse now what cannot be watched
     _check_supported(trainer)
-    given = {
-        "total": total,
-        "updates_per_epoch": updates_per_epoch,
-        "samples_per_update": samples_per_update,
-        "tokens_per_update": tokens_per_update,
-    }
-    arguments = {key: value for key, value in given.items() if value is not None}
+    arguments = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)._written()
+    arguments |= {} if total is None else {"total": total}
     if takeover := trainer.pop_callback(_Takeover):
         takeover.plan, takeover.arguments, takeover.watch = plan, arguments, watch
     else:

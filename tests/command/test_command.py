@@ -272,3 +272,11 @@ def test_a_mistake_is_one_message_on_standard_error(command, checkpoint, tmp_pat
     assert (printed.out, printed.err.count("error: ")) == ("", 1)
     assert part in printed.err
     assert not (tmp_path / "ran").exists()
+
+
+def test_inspect_reads_a_checkpoint_that_has_a_plan_among_its_hyperparameters(tmp_path):
+    plan = lrplan.Plan(lr=0.5)
+    state = lrplan.torch.optimizer(Net(), plan).state_dict()
+    torch.save({"hyper_parameters": {"plan": plan}, "optimizer": state}, tmp_path / "last.ckpt")
+    command = [sys.executable, "-m", "lrplan", "inspect", tmp_path / "last.ckpt"]
+    assert "lr: 0.5" in subprocess.check_output(command, text=True)

@@ -17,17 +17,6 @@ Settings = namedtuple(
     "Settings", "peak schedule decay decay_schedule thaw by_user trust name variant"
 )
 TrustRatio = namedtuple("TrustRatio", "coefficient offset min max decay_in_gradient")
-# Any later key adds to the text only where it is set.
-_FIRST_KEYS = (
-    "optimizer",
-    "lr",
-    "weight_decay",
-    "schedule",
-    "layer_decay",
-    "trust",
-    "rules",
-    "plateau",
-)
 
 
 def of_curves(era: Era) -> int:
@@ -46,7 +35,9 @@ def of_curves(era: Era) -> int:
 
 def of_plan(first: Era) -> int:
     request = first.request
-    keys = {k: spell(v) for k, v in request.plan_keys().items() if v or k in _FIRST_KEYS}
+    # Keys after the first eight came later, and add to the text only where they are set.
+    listed = enumerate(request.plan_keys().items())
+    keys = {key: spell(value) for place, (key, value) in listed if value or place < 8}
     return _digest((of_curves(first), keys, spell(request.total), spell(request.units)))
 
 

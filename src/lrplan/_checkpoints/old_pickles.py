@@ -28,24 +28,13 @@ _MODULES = {
     "torch": ("_algorithms", "_driver", "_governed", "_groups", "_kernels", "_names", "_updates"),
 }
 _TUPLES = ("Adjustment", "Patience", "Settings", "Track", "TrustRatio", "Verdict")
-_OBJECTS = (
-    "Brief",
-    "Driver",
-    "Era",
-    "Group",
-    "Groups",
-    "LayerwiseUpdate",
-    "Modules",
-    "Scratch",
-    "Timeline",
-)
 _MOVED = {"_blank": "lrplan.torch._optimizer", "Lamb": "lrplan.torch._options"}
 
 
 def _look_up(name: str) -> Any:
     if name in _MOVED:
         return getattr(importlib.import_module(_MOVED[name]), name)
-    if name not in _TUPLES + _OBJECTS:
+    if not name[0].isupper():  # no class; tools that scan sys.modules ask for such names
         raise AttributeError(name)
     return _Tuple if name in _TUPLES else _Object
 

@@ -23,19 +23,6 @@ from lrplan._schedules.lengths import parse_total
 from lrplan._updates.trust import TrustRatio
 
 VERSION = 1
-# The saved keys for the fields of Settings, and for the other fields of GroupSchedule.
-SETTINGS_KEYS = (
-    "peak",
-    "schedule",
-    "decay",
-    "decay_schedule",
-    "thaw",
-    "by_user",
-    "trust",
-    "name",
-    "variant",
-)
-SCHEDULE_KEYS = ("begins", "fit", "blend_from")
 
 
 def dump(timeline: Timeline) -> dict[str, Any]:
@@ -98,12 +85,8 @@ def _dump_era(era: Era, model: int) -> dict[str, Any]:
 
 
 def dump_group(label: str, schedule: tuple[Any, ...], base: float) -> dict[str, Any]:
-    values = spell([*schedule[0], *schedule[1:]])
-    return {
-        "label": label,
-        **dict(zip(SETTINGS_KEYS + SCHEDULE_KEYS, values, strict=True)),
-        "base": base,
-    }
+    values = spell([label, *schedule[0], *schedule[1:], base])
+    return dict(zip(_Group.model_fields, values, strict=True))
 
 
 _Step = Annotated[StrictInt, Field(ge=0)]
@@ -144,6 +127,8 @@ class _Model(_Stored):
 
 
 class _Group(_Stored):
+    """The saved keys. Between label and base lie the fields of Settings, then GroupSchedule's."""
+
     label: str
     peak: _Amount
     schedule: _RuleIndex
@@ -160,7 +145,7 @@ class _Group(_Stored):
     base: _Factor
 
     def restored(self, era: Era) -> Group:
-        settings = Settings(*(getattr(self, key) for key in SETTINGS_KEYS))
+        settings = Settings(*list(self.__dict__.values())[1:-4])
         settings = settings._replace(trust=self.trust and TrustRatio(*self.trust))
         schedule = GroupSchedule(settings, self.begins, self.fit, self.blend_from)
         return Group(self.label, [], era.optimizer, schedule, self.base, self.base)

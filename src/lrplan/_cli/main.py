@@ -14,6 +14,7 @@ from lrplan._cli import checkpoints
 from lrplan._cli.chart import chart
 from lrplan._errors import PlanError
 from lrplan._parameters.names import printable
+from lrplan._run import Units
 from lrplan.tools._show import as_data
 
 app = typer.Typer(
@@ -35,15 +36,8 @@ Tokens = Annotated[float | None, typer.Option(help="For lengths in tokens.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _lengths(
-    total: str | None, epoch: float | None, samples: float | None, tokens: float | None
-) -> dict[str, Any]:
-    return {
-        "total": total,
-        "updates_per_epoch": epoch,
-        "samples_per_update": samples,
-        "tokens_per_update": tokens,
-    }
+def _lengths(total: str | None, *sizes: float | None) -> dict[str, Any]:
+    return {"total": total, **Units.of(*sizes)._written()}
 
 
 @app.command()

@@ -10,21 +10,3 @@ from lrplan._run.controller import Controller, announce
 from lrplan._run.run import Run, controller_of, run_for
 from lrplan._run.watch import Watcher
 from lrplan._schedules.clock import Units
-
-__all__ = [
-    "Binding",
-    "Change",
-    "Controller",
-    "Era",
-    "Group",
-    "Request",
-    "Run",
-    "Timeline",
-    "TotalLike",
-    "Units",
-    "Watcher",
-    "announce",
-    "controller_of",
-    "plan_differences",
-    "run_for",
-]

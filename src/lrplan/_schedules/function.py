@@ -48,11 +48,7 @@ def schedule(
         [0.5, 1.0, 0.5, 0.0]
     """
     phases = parse_schedule(plain(spec))
-    units = Units(
-        updates_per_epoch=updates_per_epoch,
-        samples_per_update=samples_per_update,
-        tokens_per_update=tokens_per_update,
-    )
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     with within("total"):
         span = None if total is None else parse_total(plain(total))
     return _Function(phases, fit(phases, Frame.of_run(Clock(((0, units),)), span)))

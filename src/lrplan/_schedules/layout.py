@@ -29,11 +29,8 @@ def fit(phases: Phases, frame: Frame, level: float | None = None) -> Curve:
             # With a warmup of length 0 skipped, its target is the only level there is.
             level = phases[index - 1]._written().get("to")
         with _inside(phases, index):
-            try:
-                curves.append(phase._fit(frame, begin, end, level))
-                level = None if end is None else curves[-1].ending(end)
-            except OverflowError:
-                raise _too_large() from None
+            curves.append(phase._fit(frame, begin, end, level))
+            level = None if end is None else curves[-1].ending(end)
         begins.append(begin)
     if (end := edges[-1]) is not None:
         begins.append(end)
@@ -72,10 +69,7 @@ def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
     spans: list[Span | None] = []
     for index, phase in enumerate(phases):
         with _inside(phases, index):
-            try:
-                spans.append(span := phase._own_length(frame))
-            except OverflowError:
-                raise _too_large() from None
+            spans.append(span := phase._own_length(frame))
             if span:
                 frame.updates(span)  # a missing total or unit is best reported from here
     endless = spans[-1] is None and phases[-1]._endless
@@ -101,10 +95,6 @@ def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
         edges += [max(edge, edges[-1]) for edge in reversed(closing)]
     _check_room(needed, spans, frame)
     return [*edges, None] if endless else [*edges]
-
-
-def _too_large() -> PlanError:
-    return PlanError("grows beyond any number", "Use a smaller factor, or a shorter length.")
 
 
 def _check_open_ended(phases: Phases, open_ended: list[int], frame: Frame) -> None:
@@ -143,4 +133,8 @@ def _check_room(needed: int, spans: list[Span | None], frame: Frame) -> None:
 @contextmanager
 def _inside(phases: Phases, index: int) -> Iterator[None]:
     with within(*([index] if len(phases) > 1 else []), phases[index]._name):
-        yield
+        try:
+            yield
+        except OverflowError:
+            fix = "Use a smaller factor, or a shorter length."
+            raise PlanError("grows beyond any number", fix) from None

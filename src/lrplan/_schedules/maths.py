@@ -14,27 +14,18 @@ from lrplan._errors import PlanError, quote
 
 Number = Any  # an int, a float, an array or a tracer
 
-_FUNCTIONS = ("sin", "cos", "exp", "expm1", "log", "log1p", "sqrt", "floor")
-
 
 class Math:
     """What a formula may use beside Python's operators. This one works on plain numbers."""
 
     last_step = 2**62
-    sin: Any
-    cos: Any
-    exp: Any
-    expm1: Any
-    log: Any
-    log1p: Any
-    sqrt: Any
-    floor: Any
     minimum: Any = min
     maximum: Any = max
 
     def __init__(self, library: Any = math) -> None:
-        for name in _FUNCTIONS:
-            setattr(self, name, getattr(library, name))
+        self.sin, self.cos, self.exp, self.log = library.sin, library.cos, library.exp, library.log
+        self.expm1, self.log1p = library.expm1, library.log1p
+        self.sqrt, self.floor = library.sqrt, library.floor
 
     def float(self, x: Number) -> Number:
         return float(x)

@@ -45,7 +45,7 @@ def safetensors_header(path: Path) -> dict[str, tuple[str, list[int]]]:
 
 def _safe_torch(path: Path) -> Any:
     """torch, if its `weights_only` holds against a crafted file."""
-    require("torch", extra="torch")
+    import lrplan.torch  # noqa: F401, I001 - it lets plans load, or says how to install torch
     import torch
 
     if torch.__version__ < "2.10":  # torch compares it as a version, not as text
