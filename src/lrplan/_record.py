@@ -1,7 +1,5 @@
 """Immutable, validated records: what plans, rules and schedules are made of."""
 
-from __future__ import annotations
-
 import json
 import math
 import sys

@@ -1,7 +1,5 @@
 """A plan in charge of a LightningModule's optimizer."""
 
-from __future__ import annotations
-
 import functools
 import math
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A plan in charge of Hugging Face's Trainer."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

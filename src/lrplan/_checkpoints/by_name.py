@@ -1,7 +1,5 @@
 """Saved state for bindings that keep their own moments: flat, by name, with the run as text."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -4,8 +4,6 @@ They are hashes of text, and that text must never change: a restored state would
 plan's, without a word. So it is spelled here, whatever the code calls these things.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections import namedtuple
 

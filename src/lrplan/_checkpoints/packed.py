@@ -1,7 +1,5 @@
 """A timeline in a buffer of fixed size, for checkpoints that hold only arrays of known shapes."""
 
-from __future__ import annotations
-
 import copy
 import json
 import zlib

@@ -1,7 +1,5 @@
 """A timeline as plain JSON data, and back. docs/checkpoint-format.md describes the format."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 

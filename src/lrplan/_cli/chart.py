@@ -1,7 +1,5 @@
 """A run's highest rate as a small chart for the terminal."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 

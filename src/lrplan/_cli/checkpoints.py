@@ -1,7 +1,5 @@
 """A checkpoint as `lrplan inspect` prints it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How one parameter's rate is made, line by line."""
 
-from __future__ import annotations
-
 from lrplan._errors import PlanError, quote, some
 from lrplan._parameters.names import printable
 from lrplan._parameters.patterns import parse_pattern

@@ -1,7 +1,5 @@
 """A run's rates at enough steps to draw them: evenly spread, and on both sides of each corner."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

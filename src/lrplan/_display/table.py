@@ -4,8 +4,6 @@ Groups that the same rules decided form a block: a line of numbers for each, the
 and those rules. So layer decay costs one line a layer.
 """
 
-from __future__ import annotations
-
 import html
 import io
 from collections import defaultdict

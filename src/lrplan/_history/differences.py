@@ -1,7 +1,5 @@
 """What a change changes, in words."""
 
-from __future__ import annotations
-
 import difflib
 from collections import defaultdict
 from collections.abc import Mapping

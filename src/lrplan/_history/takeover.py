@@ -1,7 +1,5 @@
 """How a plan begins a run, or takes over one that is under way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The optimizers that a plan can name, and their options. Names and defaults are torch's."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field

@@ -1,7 +1,5 @@
 """The small records inside a plan: trust, layer decay and plateau."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal

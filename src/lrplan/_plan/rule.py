@@ -1,7 +1,5 @@
 """Rules: which parameters, and what they get."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Any
 

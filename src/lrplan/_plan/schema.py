@@ -1,7 +1,5 @@
 """The JSON Schema of plan files, for completion in editors."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from typing import Any

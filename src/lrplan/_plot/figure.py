@@ -1,7 +1,5 @@
 """What all pictures share."""
 
-from __future__ import annotations
-
 import io
 import os
 from pathlib import Path

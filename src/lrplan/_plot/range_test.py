@@ -1,7 +1,5 @@
 """The picture of a range test."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The picture of runs: a curve for each group, above a map of layers by steps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Fitting every curve of an era and trying it, so that mistakes show before training does."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Groups: parameters that get the same rate at every update, and the labels that loggers show."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Settling each parameter's settings from the rules, its kind and its depth."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """An era as vectors with a row for each parameter, for a step that is traced."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The run: a plan bound to a model's parameters and to a count of updates."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

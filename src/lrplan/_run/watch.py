@@ -1,7 +1,5 @@
 """Noticing that a plan file was edited, without ever acting on half an edit."""
 
-from __future__ import annotations
-
 import os
 import time
 

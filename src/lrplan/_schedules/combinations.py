@@ -1,7 +1,5 @@
 """Phases that are made of other schedules."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """Curves: schedules that have been fitted into a run, as functions of the step."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import heapq

@@ -1,7 +1,5 @@
 """The built-in phases that are one formula each."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 from math import pi
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """`lrplan.schedule`: a schedule on its own, as a function of the step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

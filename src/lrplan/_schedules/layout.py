@@ -1,7 +1,5 @@
 """Laying a list of phases out along a run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Lengths in updates, percent, epochs, samples or tokens."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from fractions import Fraction

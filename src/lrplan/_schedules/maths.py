@@ -1,7 +1,5 @@
 """One set of operations for ints, NumPy arrays and JAX tracers, so that a formula exists once."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import importlib

@@ -3,8 +3,6 @@
 `xp` gives `sqrt`, `where`, `minimum`, `maximum` and `norm` for the framework's arrays.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Trust ratios from norms. The norms may be floats or any framework's arrays."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from lrplan._schedules.maths import Number

@@ -1,7 +1,5 @@
 """Caffe2's rate policies, each as a multiplier of the base rate."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """What the translations share: their base class, and native curves in another system's terms."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """BVLC Caffe's solver policies."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Caffe2's `build_lr`. Its counter is `iter_val + 1` at the first update."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """MXNet's learning-rate schedulers. Their counter is 1 at the first update."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Annotated, Literal
 

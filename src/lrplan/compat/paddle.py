@@ -1,7 +1,5 @@
 """The schedules of PaddlePaddle's fluid API."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """torchreid's `init_optimizer`, built on a plan."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Keeping a run and a Keras optimizer's variables, which a compiled step updates, in agreement."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

@@ -1,7 +1,5 @@
 """A Keras optimizer's saved state, by name. docs/checkpoint-format.md describes it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Rates in the logs of `fit`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

@@ -1,7 +1,5 @@
 """Naming weights by walking the layers, as `variable.path` is neither stable nor unique."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """JAX's arrays as the update rules expect them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -5,8 +5,6 @@ back. But a restart, `continue`, a blend or a new batch size gives a plan other 
 from update 0. `resume` registers those here, and the state names them by their fingerprint.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

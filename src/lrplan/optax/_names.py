@@ -1,7 +1,5 @@
 """Naming the leaves of a tree of parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

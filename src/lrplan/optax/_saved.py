@@ -1,7 +1,5 @@
 """Finding things in a saved optimizer state, whatever wraps it and however it was restored."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The state of a planned transformation, and the run that it carries."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple

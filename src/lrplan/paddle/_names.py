@@ -1,7 +1,5 @@
 """Listing a Paddle model's parameters under their structured names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a checkpoint was doing."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Mapping

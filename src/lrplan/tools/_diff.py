@@ -1,7 +1,5 @@
 """What a resume would change."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field

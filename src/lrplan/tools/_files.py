@@ -1,7 +1,5 @@
 """Reading other programs' files without running their code or loading their tensors."""
 
-from __future__ import annotations
-
 import io
 import json
 import pickle

@@ -1,7 +1,5 @@
 """A model's parameters from a file, a hub name or a factory, without its weights."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import json

@@ -1,7 +1,5 @@
 """Pictures of plans, checkpoints and live runs."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a plan gives a model, before any training."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from lrplan._errors import warn

@@ -1,7 +1,5 @@
 """A plan to begin from, in a model's own names."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

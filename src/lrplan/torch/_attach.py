@@ -1,7 +1,5 @@
 """`lrplan.torch.attach`: putting an optimizer that the user built under a plan."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """`lrplan.torch.optimizer`."""
 
-from __future__ import annotations
-
 from lrplan._plan.plan import PlanSource, load
 from lrplan._run import Controller, Request, TotalLike, Units, run_for
 from lrplan.torch._binding import TorchBinding

@@ -1,7 +1,5 @@
 """What a torch optimizer cannot honour."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The range test: sweep the peak upwards, and see where the loss falls and where it blows up."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The subclass that puts any optimizer class under a run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """How a plan's optimizers and options are spelled in torch."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What saving and loading remember between calls, and the step that prepares a load."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

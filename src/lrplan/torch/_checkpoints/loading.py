@@ -1,7 +1,5 @@
 """Loading a saved state: moments by name, and the run under the resume rule."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

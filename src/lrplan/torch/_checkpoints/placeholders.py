@@ -5,8 +5,6 @@ create some by a step of zeros. Such state is marked and holds only zeros, so th
 it from what arrived in it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

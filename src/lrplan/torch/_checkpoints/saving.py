@@ -4,8 +4,6 @@ The layout is what survives torch.distributed.checkpoint, which keeps only what 
 and in each parameter's state. docs/checkpoint-format.md describes it.
 """
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -4,8 +4,6 @@ Trainers ask such a checkpoint for exactly what the live optimizer holds, which 
 groups or the frozen layers differ. Here the checkpoint's own index says what to read.
 """
 
-from __future__ import annotations
-
 import importlib
 import itertools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Taking over the state of an optimizer that ran without lrplan."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

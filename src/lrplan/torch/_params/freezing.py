@@ -4,8 +4,6 @@ A frozen tensor's gradient is zeroed as it arrives, so it has no share in a clip
 dropped before the update. Where it is safe, `requires_grad` is cleared too, which saves the work.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """Keeping an optimizer's groups, and the values in them, as the run has them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

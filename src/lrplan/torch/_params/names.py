@@ -1,7 +1,5 @@
 """Listing a torch model's parameters under the model's own names."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping

@@ -5,8 +5,6 @@ interpreter out of it, so all that can be is prepared before the loop. The kerne
 torch, so the tests hold every function here equal to its plain twin in `foreach`.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

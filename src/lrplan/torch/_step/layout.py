@@ -1,7 +1,5 @@
 """Making tensors fit torch's fused kernels, which check neither layouts nor missing buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The stepper: all that moves weights. Torch's own steps take no rate for each tensor."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
