@@ -16,7 +16,6 @@ import lrplan
 from lrplan._plan.schema import schema
 
 MODULES = ["lrplan", *(f"lrplan.compat.{name}" for name in lrplan.compat.__all__)]
-NOT_YET = {"lrplan.Run"}
 
 
 def public(*modules):
@@ -25,7 +24,7 @@ def public(*modules):
     for module in map(importlib.import_module, modules):
         for name in module.__all__:
             thing, name = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.ismodule(thing) or name in NOT_YET:
+            if inspect.ismodule(thing):
                 continue
             found[name] = thing
             if inspect.isclass(thing) and thing.__module__.startswith("lrplan"):

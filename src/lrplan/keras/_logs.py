@@ -19,6 +19,12 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
     """
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        """Keras calls this.
+
+        Args:
+            epoch: The epoch that ended.
+            logs: Its logs, to which the rates are added.
+        """
         optimizer = planned_optimizer_of(self.model)
         if optimizer is None:
             raise PlanError("the model obeys no plan", "Compile it with lrplan.keras.optimizer.")
