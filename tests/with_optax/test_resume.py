@@ -10,7 +10,7 @@ from helpers import ROOT, close, one_warning, refused
 
 import lrplan.optax
 from lrplan import Plan
-from lrplan.optax import _courses, optimizer, resume, run_of, with_run
+from lrplan.optax import _curves, optimizer, resume, run_of, with_run
 
 PARAMS = {"body": [{"w": jnp.ones(2)}], "head": {"w": jnp.ones(3)}}
 PLAN = Plan(lr=0.5, schedule={"linear": 8})
@@ -70,7 +70,7 @@ def test_a_restart_reaches_an_update_that_was_compiled_before_it():
         state = resume(tx, adjusted_state(optimizer(PLAN)), PARAMS)
     assert steps(tx, state, 2)[1] == close(0.875, rel=1e-5)
 
-    _courses._REGISTERED.clear()  # as in a new process
+    _curves._REGISTERED.clear()  # as in a new process
     jax.clear_caches()
     unresumed, moved = steps(tx, state, 1)
     assert np.isnan(moved)

@@ -10,6 +10,7 @@ import transformers as hf
 import lrplan.torch
 
 THREE = {"num_hidden_layers": 3}
+VIT = "vit.encoder.layer" if hf.__version__.startswith("4.") else "vit.layers"
 
 
 def stack(prefix, count=3):
@@ -39,7 +40,7 @@ CASES = {
     ),
     "vit": (
         lambda: hf.ViTForImageClassification(hf.ViTConfig(**THREE)),
-        {"vit.embeddings": 4, **stack("vit.layers"), "vit.layernorm": 0, "classifier": 0},
+        {"vit.embeddings": 4, **stack(VIT), "vit.layernorm": 0, "classifier": 0},
     ),
     "dinov2": (
         lambda: hf.Dinov2Model(hf.Dinov2Config(**THREE)),
