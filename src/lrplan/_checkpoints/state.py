@@ -9,7 +9,7 @@ from lrplan._errors import PlanError, quote
 from lrplan._history.plateau import PlateauState
 from lrplan._history.timeline import Timeline
 from lrplan._parameters.param import Model, Param
-from lrplan._plan.plan import Plan
+from lrplan._plan.plan import plan_of_keys
 from lrplan._rates.checks import check
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.groups import Group, GroupSchedule
@@ -58,6 +58,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
         "decays": dict(model.decays),
         "variants": dict(model.option_sets),
         "multipliers": dict(model.multipliers),
+        **({"rates": dict(model.rates)} if model.rates else {}),
     }
 
 
@@ -105,7 +106,7 @@ class StoredRequest(_Stored):
 
     def restored(self) -> Request:
         total = None if self.total is None else parse_total(self.total)
-        return Request(Plan(**self.plan), total, Units(**self.units))
+        return Request(plan_of_keys(self.plan, may_lack_lr=True), total, Units(**self.units))
 
 
 class _Model(_Stored):
@@ -116,12 +117,13 @@ class _Model(_Stored):
     decays: dict[str, _Amount]
     variants: dict[str, int]
     multipliers: dict[str, _Amount]
+    rates: dict[str, _Amount] = {}
 
     def restored(self) -> Model:
         params = tuple(Param(*row) for row in self.params)
         others = tuple((place, Param(*row)) for place, row in self.others)
         inherited = (self.algorithm, self.decays, self.variants, self.multipliers)
-        return Model(params, self.ordered, *inherited, others)
+        return Model(params, self.ordered, *inherited, others, self.rates)
 
 
 class _Group(_Stored):

@@ -32,7 +32,8 @@ def explain(era: Era, step: int, name: str) -> str:
 def _source(era: Era, name: str, setting: str) -> str:
     index = dict(era.resolutions[name].winners).get(setting)
     if index is None:
-        return "from the plan"
+        left_out = setting in ("lr", "weight_decay") and setting not in era.request.plan._written()
+        return "from your optimizer" if left_out and era.model.algorithm else "from the plan"
     return f"from rule {index + 1}: {flow(era.request.plan.rules[index])}"
 
 

@@ -162,6 +162,7 @@ class Model:
     multipliers: Mapping[str, float] = field(default_factory=dict)  # of the rate, set in the model
     # The model's parameters that another optimizer trains, each with its place in the model.
     others: tuple[tuple[int, Param], ...] = ()
+    rates: Mapping[str, float] = field(default_factory=dict)  # the peaks, if the plan gives none
 
     def __post_init__(self) -> None:
         if not self.params:

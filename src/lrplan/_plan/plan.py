@@ -107,7 +107,7 @@ class Plan(PlainPickle):
             >>> Plan(lr=1e-3, total=100).replace(lr=1e-4, total=None)
             Plan(lr=0.0001)
         """
-        return Plan(**{**self._written(), **keys})
+        return plan_of_keys({**self._written(), **keys}, isinstance(self, PlanWithoutLr))
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were written, as plain data that `load` takes back.
@@ -186,7 +186,22 @@ class Plan(PlainPickle):
             yield
 
 
-allow_weights_only(Plan, Rule)
+class PlanWithoutLr(Plan):
+    """A plan for an optimizer that the user built, whose groups' own rates are the peaks."""
+
+    lr: Amount = 1.0
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("PlanWithoutLr", "Plan", 1)
+
+    __str__ = __repr__
+
+
+allow_weights_only(Plan, PlanWithoutLr, Rule)
+
+
+def plan_of_keys(keys: Mapping[str, Any], may_lack_lr: bool) -> Plan:
+    return (PlanWithoutLr if may_lack_lr and keys.get("lr") is None else Plan)(**keys)
 
 
 def base_rates(schedule: Phases | float | None) -> list[float]:
@@ -217,10 +232,11 @@ def load(source: PlanSource) -> Plan:
 
 
 def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Plan:
+    """With `{"lr": None}` among the defaults, the plan may leave `lr` out."""
     if isinstance(source, Plan):
         return source
     if isinstance(source, Mapping):
-        return Plan(**{**defaults, **plain(source)})
+        return plan_of_keys({**defaults, **plain(source)}, "lr" in defaults)
     if not isinstance(source, PlanFile | str | os.PathLike):
         raise PlanError(
             f"{quote(source)} is not a plan", "Give a Plan, a mapping or a file's path."
@@ -229,7 +245,7 @@ def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Pla
     with file.locating():
         keys = file.parse()
         _check_no_selector_is_empty(keys.get("rules"))
-        plan = Plan(**{**defaults, **keys})
+        plan = plan_of_keys({**defaults, **keys}, "lr" in defaults)
     plan._file = file
     return plan
 

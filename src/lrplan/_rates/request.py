@@ -7,7 +7,7 @@ from typing import Any
 
 from lrplan._errors import PlanError, within
 from lrplan._parameters.param import Model
-from lrplan._plan.plan import Plan, PlanSource, load
+from lrplan._plan.plan import Plan, PlanSource, PlanWithoutLr, load, load_with
 from lrplan._record import plain
 from lrplan._schedules.clock import Clock, Frame, Units
 from lrplan._schedules.lengths import Span, parse_total
@@ -50,12 +50,13 @@ class Request:
         if source is None:
             keeps_its_total = total is None or self.plan.total is None
             source = self.plan if keeps_its_total else self.plan.replace(total=total)
-        new = Request.of(source, total, units)
+        new = Request.of(load_with(source, {"lr": None}), total, units)
         return Request(new.plan, new.total or self.total, units)
 
     def plan_keys(self) -> dict[str, Any]:
         """The plan without its length, and without how it takes over."""
-        return {k: v for k, v in self.plan.__dict__.items() if k not in ("total", *_HANDOVER)}
+        keys = {k: v for k, v in self.plan.__dict__.items() if k not in ("total", *_HANDOVER)}
+        return {**keys, "lr": None} if isinstance(self.plan, PlanWithoutLr) else keys
 
     def asks_the_same(self, other: Request, model: Model) -> bool:
         # Over an optimizer that the user built, leaving a key out is not writing its default.

@@ -9,7 +9,7 @@ from lrplan._parameters.depth import exponents
 from lrplan._parameters.param import Model, Param
 from lrplan._parameters.patterns import Found, Matcher, check_pattern
 from lrplan._plan.options import Trust
-from lrplan._plan.plan import Plan
+from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._plan.rule import SELECTORS, Rule
 from lrplan._record import spell
 from lrplan._schedules.clock import Frame
@@ -18,6 +18,9 @@ from lrplan._updates.trust import TrustRatio
 
 THE_PLAN = -1  # in place of a rule's index
 _IF_MISSING = "If this model may lack it, add `optional: true`."
+
+
+Winners = tuple[tuple[str, int], ...]  # each setting that a rule settled, with the rule's index
 
 
 class Settings(NamedTuple):
@@ -38,9 +41,18 @@ class Resolution(NamedTuple):
     """A parameter's settings, and how they came about."""
 
     settings: Settings
-    winners: tuple[tuple[str, int], ...]  # each setting that a rule settled, with its index
+    winners: Winners
     depth: int | None
     factors: tuple[tuple[str, float], ...] = ()  # of the peak, by name
+
+
+class _Own(NamedTuple):
+    """What a parameter brings from the model, or from an optimizer that the user built."""
+
+    rate: float | None = None
+    decay: float | None = None
+    option_set: int = 0
+    multiplier: float = 1.0
 
 
 def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
@@ -53,47 +65,59 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
         with within("layer_decay"):
             depths = exponents(model.whole(), decay.layers, decay.before, decay.after)
     keeps_decay = "weight_decay" not in plan.model_fields_set
+    keeps_rates = isinstance(plan, PlanWithoutLr)
     known: dict[tuple[Any, ...], Resolution] = {}
     resolutions = {}
-    own: tuple[float | None, int, float] = (None, 0, 1.0)
+    own = _Own()
     for param, won in zip(model.params, winners, strict=True):
         name = param.name
+        if keeps_rates and not (name in model.rates or param.frozen or "lr" in _values(plan, won)):
+            fix = f"Give `lr` a value: {quote(name)} has no rate from an optimizer of your own."
+            raise PlanError("is missing or empty", fix, ("lr",))
         if model.algorithm or model.multipliers:
-            own_decay = model.decays.get(name) if keeps_decay else None
-            own = (own_decay, model.option_sets.get(name, 0), model.multipliers.get(name, 1.0))
+            own = _Own(
+                model.rates.get(name) if keeps_rates else None,
+                model.decays.get(name) if keeps_decay else None,
+                model.option_sets.get(name, 0),
+                model.multipliers.get(name, 1.0),
+            )
         key = (won, depths.get(name), param.frozen, own)
         if (resolution := known.get(key)) is None:
-            resolution = known[key] = _resolution(plan, frame, *key[:3], *own)
+            resolution = known[key] = _resolution(plan, frame, *key)
         resolutions[name] = resolution
     return resolutions
+
+
+def _values(plan: Plan, winners: Winners) -> dict[str, Any]:
+    """The keys that the winning rules give, with their values."""
+    return dict(plan.rules[i]._settings()[key] for key, i in winners if key != "name")
 
 
 def _resolution(
     plan: Plan,
     frame: Frame,
-    winners: tuple[tuple[str, int], ...],
+    winners: Winners,
     depth: int | None,
     user_frozen: bool,
-    own_decay: float | None,
-    option_set: int,
-    own_multiplier: float,
+    own: _Own,
 ) -> Resolution:
     if user_frozen:
         return Resolution(Settings(user_frozen=True), (), depth)
     index_of = dict(winners)
-    values = dict(plan.rules[i]._settings()[key] for key, i in winners if key != "name")
+    values = _values(plan, winners)
 
+    plans = 1.0 if isinstance(plan.lr, Phases) else plan.lr
     factors = {
-        "lr": values.get("lr", 1.0 if isinstance(plan.lr, Phases) else plan.lr),
+        "lr": values.get("lr", plans if own.rate is None else own.rate),
         "lr_mult": values.get("lr_mult", 1.0),
     }
-    if own_multiplier != 1:
-        factors["own rate"] = own_multiplier
+    if own.multiplier != 1:
+        factors["own rate"] = own.multiplier
     if plan.layer_decay:
         factors["layer decay"] = plan.layer_decay.factor ** (depth or 0)
     lr, lr_mult, *others = (value for key, value in factors.items() if key != "own rate")
 
-    decay = values.get("weight_decay", plan.weight_decay if own_decay is None else own_decay)
+    decay = values.get("weight_decay", plan.weight_decay if own.decay is None else own.decay)
     multiplier = values.get("wd_mult", 1.0)
     decay_rule = None
     if isinstance(decay, Phases):
@@ -111,7 +135,7 @@ def _resolution(
     names = dict.fromkeys(plan.rules[i].name for i in sorted(index_of.values()))
     settings = Settings(
         peak=math.prod(
-            others, start=lr * (lr_mult * own_multiplier)
+            others, start=lr * (lr_mult * own.multiplier)
         ),  # another order rounds otherwise
         schedule_rule=_first_with(plan, "schedule", values.get("schedule")),
         decay=decay * multiplier,
@@ -119,7 +143,7 @@ def _resolution(
         thaw=thaw,
         trust=trust,
         name="/".join(filter(None, names)) or None,
-        option_set=option_set,
+        option_set=own.option_set,
     )
     return Resolution(settings, winners, depth, tuple(factors.items()))
 
@@ -149,13 +173,13 @@ class _Selector:
         self._matcher = Matcher(p for r in rules for p in (*(r.match or ()), *(r.exclude or ())))
         self._regexes = [(i, re.compile(r.regex)) for i, r in enumerate(rules) if r.regex]
         self._examples: dict[Found, str] = {}
-        self._known: dict[object, tuple[tuple[str, int], ...]] = {}
+        self._known: dict[object, Winners] = {}
         self._regex_hits: set[int] = set()
         self._lost_to: dict[int, int] = {}
         self._winning: set[int] = set()
         self._conflicts: list[PlanError] = []
 
-    def winners(self, param: Param) -> tuple[tuple[str, int], ...]:
+    def winners(self, param: Param) -> Winners:
         outcome = self._outcome(param.name)
         outcomes = (outcome, *map(self._outcome, param.aliases)) if param.aliases else (outcome,)
         key = (outcomes, param.kind)
@@ -170,9 +194,7 @@ class _Selector:
             return found, ()
         return found, tuple([index for index, regex in self._regexes if regex.search(name)])
 
-    def _settle(
-        self, param: Param, outcomes: tuple[tuple[Found, tuple[int, ...]], ...]
-    ) -> tuple[tuple[str, int], ...]:
+    def _settle(self, param: Param, outcomes: tuple[tuple[Found, tuple[int, ...]], ...]) -> Winners:
         under_any_name = frozenset().union(*(found.patterns for found, _ in outcomes))
         settled: dict[str, tuple[int, str]] = {}
         for name, (found, hits) in zip(param._names, outcomes, strict=True):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lrplan._checkpoints import old_pickles
 from lrplan._errors import PlanError, quote, some
-from lrplan._plan.plan import Plan
+from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._plan.rule import Rule
 from lrplan._record import allow_weights_only
 from lrplan._run import Run
@@ -20,7 +20,9 @@ from lrplan.torch._checkpoints import loading, saving
 from lrplan.torch._params.names import entries_of, parts_of
 
 # For those that were defined before torch was imported.
-allow_weights_only(Plan, Rule, *filter(lambda phase: not is_ours(phase), PHASES.values()))
+allow_weights_only(
+    Plan, PlanWithoutLr, Rule, *filter(lambda phase: not is_ours(phase), PHASES.values())
+)
 
 
 class PlannedOptimizer(Optimizer):
