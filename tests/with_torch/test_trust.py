@@ -7,7 +7,7 @@ from torch_helpers import Net, assert_same_weights, loss, train
 
 import lrplan.torch
 from lrplan import Plan
-from lrplan.torch import _updates
+from lrplan.torch._step import stepper
 
 BASE = Plan(lr=0.1, weight_decay=0.1, schedule={"linear": {"length": 3, "start": 0, "to": 1}})
 EXEMPT = [{"kind": "bias", "trust": False}, {"kind": "norm", "trust": {"max": 0.01}}]
@@ -28,7 +28,7 @@ each_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: str(plan.opt
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    return lambda: monkeypatch.setattr(_updates, "works_tensor_by_tensor", lambda weight: False)
+    return lambda: monkeypatch.setattr(stepper, "works_tensor_by_tensor", lambda weight: False)
 
 
 @each_plan
