@@ -216,7 +216,8 @@ class PlainPickle(Record):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release's pickles hold pydantic's state.
         if "keys" not in state:
-            return super().__setstate__(state)
+            defaults = {key: field.default for key, field in type(self).model_fields.items()}
+            return super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
         return Record.__init__(self, **state["keys"])
 
 

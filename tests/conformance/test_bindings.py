@@ -221,3 +221,28 @@ def test_no_trust_ratio_is_reported_once_trust_is_off(bind):
     bound.change(plan.replace(rules=[{"match": "a", "trust": False}]))
     bound.update(ones("a", "b"))
     assert list(bound.run.trust_ratios()) == ["b"]
+
+
+def test_depths_thaw_in_turn_warm_up_and_freeze_again(bind):
+    names = ("embed.weight", "blocks.0.fc.weight", "blocks.1.fc.weight", "head.weight")
+    plan = Plan(
+        lr=1,
+        optimizer="sgd",
+        thaw={"every": 2, "warmup": 2},
+        layer_decay={"factor": 1, "layers": "blocks.*"},
+        rules=[{"depth": 0, "frozen_after": 3}, {"depth": "3..", "frozen": True}],
+    )
+    bound, moves = bind(plan, ones(*names)), []
+    for step in range(6):
+        if step == 3:
+            saved, bound = bound.save(), bind(plan, bound.weights())
+            bound.load(saved)
+        before = bound.weights()
+        bound.update(ones(*names))
+        moves.append([float((before[name] - bound.weights()[name])[0]) for name in names])
+    assert np.transpose(moves).tolist() == [
+        [0, 0, 0, 0, 0, 0],
+        [0, 0, 0, 0, 0.5, 1],
+        [0, 0, 0.5, 1, 1, 1],
+        [0.5, 1, 1, 0, 0, 0],
+    ]

@@ -22,9 +22,10 @@ def of_curves(era: Era) -> int:
 
     def text(schedule: GroupSchedule) -> str:
         trust = schedule.settings.trust
-        settings = Settings(*schedule.settings)._replace(trust=trust and TrustRatio(*trust))
+        settings = Settings(*schedule.settings[:9])._replace(trust=trust and TrustRatio(*trust))
         curves = (era.rate_curve(schedule), era.decay_curve(schedule))
-        return repr((settings, schedule.continue_scale, schedule.blend_from, curves))
+        later = filter(None, schedule.settings[9:])  # as for keys, only where they are set
+        return repr((settings, schedule.continue_scale, schedule.blend_from, curves, *later))
 
     texts = {schedule: text(schedule) for schedule in {group.schedule for group in era.groups}}
     rows = [(name, texts[era.group_of(name).schedule]) for name in sorted(era.index_of)]

@@ -84,8 +84,9 @@ def _dump_era(era: Era, model: int) -> dict[str, Any]:
 
 
 def dump_group(label: str, schedule: tuple[Any, ...], base: float) -> dict[str, Any]:
-    values = spell([label, *schedule[0], *schedule[1:], base])
-    return dict(zip(_Group.model_fields, values, strict=True))
+    values = spell([label, *schedule[0][:9], *schedule[1:], base, *schedule[0][9:]])
+    pairs = enumerate(zip(_Group.model_fields, values, strict=False))
+    return {key: value for place, (key, value) in pairs if value or place < 14}
 
 
 _Step = Annotated[StrictInt, Field(ge=0)]
@@ -143,9 +144,12 @@ class _Group(_Stored):
     fit: _Factor
     blend_from: _Amount | None
     base: _Factor
+    stop: _Step | None = None
+    warms_up: bool = False
 
     def restored(self, era: Era) -> Group:
-        settings = Settings(*list(self.__dict__.values())[1:-4])
+        values = list(self.__dict__.values())
+        settings = Settings(*values[1:10], *values[14:])
         settings = settings._replace(trust=self.trust and TrustRatio(*self.trust))
         schedule = GroupSchedule(settings, self.begins, self.fit, self.blend_from)
         return Group(self.label, [], era.optimizer, schedule, self.base, self.base)

@@ -44,6 +44,8 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
     lr = factors.pop("lr") * factors.pop("lr_mult")
     what = "lr" if isinstance(plan.lr, float) else "multiplier"
     rows = [(what, f"{lr:.6g} {_source(era, name, 'lr')}")]
+    if not plan.layer_decay and resolution.depth is not None:
+        rows.append(("depth", str(resolution.depth)))
     notes = {"own rate": ", the learning_rate that the model gave it"}
     if plan.layer_decay:
         power = f"{plan.layer_decay.factor:g}^{resolution.depth}"
@@ -61,8 +63,11 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
             if settings.schedule_rule == THE_PLAN
             else f"rule {settings.schedule_rule + 1}"
         )
-        value = checked_value(era.rate_curve(schedule), step)
+        value = checked_value(era.phases_curve(schedule), step)
         rows.append(("schedule", f"x {value:.6g} from {owner}: {flow(phases or 'constant')}"))
+    if settings.warms_up and settings.thaw is not None and not group.frozen(step):
+        value = checked_value(era.warmup_curve(settings.thaw), step)
+        rows.append(("thaw", f"x {value:.6g}, the warmup from update {settings.thaw:,}"))
     if schedule.continue_scale != 1:
         rows.append(
             ("continue", f"x {schedule.continue_scale:.6g}, to pass through the rate at the change")
@@ -71,7 +76,18 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
         rows.append(("blend", f"from the old rate, until update {sum(era.blend):,}"))
     if (factor := era.factor(era.index_of[name], step)) != 1:
         rows.append(("adjustments", f"x {factor:.6g}"))
-    if not group.always_trains:
-        until = f"until update {min(group.turns):,}" if group.ever_trains else "for the whole run"
-        rows.append(("frozen", f"{until}, {_source(era, name, 'frozen')}"))
+    winners = dict(resolution.winners)
+    by_thaw = f"from the plan's thaw, at depth {resolution.depth}"
+    for turn in group.turns:
+        if group.frozen(turn):
+            rows.append(("frozen", f"from update {turn:,}, {_source(era, name, 'frozen_after')}"))
+        else:
+            source = _source(era, name, "frozen") if "frozen" in winners else by_thaw
+            rows.append(("frozen", f"until update {turn:,}, {source}"))
+    if not group.ever_trains:
+        for_good = "frozen" in winners and plan.rules[winners["frozen"]].frozen
+        source = _source(era, name, "frozen" if for_good else "frozen_after")
+        rows.append(("frozen", f"for the whole run, {source}"))
+    if plan.freeze_stats and era.model.by_name[name].kind == "norm" and not group.always_trains:
+        rows.append(("statistics", "stand still while the whole layer is frozen, by freeze_stats"))
     return rows

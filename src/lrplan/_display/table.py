@@ -58,15 +58,15 @@ class Table:
         return printable(title)
 
     def _blocks(self) -> list[list[int]]:
-        blocks = defaultdict(list)
+        blocks, plan = defaultdict(list), self.era.request.plan
         for index, group in enumerate(self.era.groups):
             resolution = common_resolution(group, self.era.resolutions)
             key = (resolution.winners, resolution.settings.user_frozen, group.factor)
-            blocks[index if resolution.depth is None else key].append(index)
-        return [
-            sorted(block, key=lambda index: self.era.groups[index].peak)
-            for block in blocks.values()
-        ]
+            blocks[key if plan.layer_decay or plan.thaw else index].append(index)
+        return [sorted(block, key=self._slowest_first) for block in blocks.values()]
+
+    def _slowest_first(self, index: int) -> tuple[float, int]:
+        return self.era.groups[index].peak, -min(self.era.groups[index].turns, default=0)
 
     def _block(self, block: list[int], width: int) -> Iterator[Text]:
         is_deep = len(block) > _MOST_DEPTHS
@@ -94,7 +94,8 @@ class Table:
             # Under a schedule of absolute rates, the peak is a multiplier.
             times = "" if isinstance(era.request.plan.lr, float) else "x"
             cells[1] = times + _number(group.peak)
-            cells[3] = _number(era.decay(index, max(self.step, 0, *group.turns)))
+            thaws = (turn for turn in group.turns if not group.frozen(turn))
+            cells[3] = _number(era.decay(index, max(self.step, 0, *thaws)))
         if not group.frozen(self.step):
             cells[2] = _number(era.rate(index, self.step))
         return _line(label, tuple(cells), width)
@@ -111,7 +112,11 @@ class Table:
             deciders[setting].add(rule + 1)
         reasons = []
         for setting, rules in deciders.items():
-            what = "trained" if setting == "frozen" and group.always_trains else setting
+            what = (
+                "trained"
+                if setting == "frozen" and group.ever_trains and not group.frozen(0)
+                else setting
+            )
             partly = (
                 ""
                 if all(setting in dict(resolution.winners) for resolution in resolutions)
@@ -119,9 +124,26 @@ class Table:
             )
             reasons.append(f"{what}{partly} by rule {', '.join(map(str, sorted(rules)))}")
         reasons = reasons or ["by the plan"]
-        if self.era.resolutions[group.names[0]].depth:
+        plan = self.era.request.plan
+        if (
+            plan.layer_decay
+            and plan.layer_decay.factor < 1
+            and self.era.resolutions[group.names[0]].depth
+        ):
             reasons.append("layer decay")
-        reasons += [f"thaws at update {turn:,}" for turn in group.turns if turn > self.step]
+        if plan.thaw and "frozen" not in deciders:
+            reasons.append(f"a depth thaws every {plan.thaw.every}")
+        for turn in group.turns:
+            if group.frozen(turn):
+                reasons.append(f"frozen from update {turn:,}")
+            elif turn > self.step and "frozen" in deciders:
+                reasons.append(f"thaws at update {turn:,}")
+        if (
+            plan.freeze_stats
+            and not group.always_trains
+            and any(self.era.model.by_name[n].kind == "norm" for n in names)
+        ):
+            reasons.append("statistics freeze too")
         if group.trust:
             reasons.append("times a trust ratio")
         if group.factor != 1:

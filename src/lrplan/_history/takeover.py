@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from lrplan._errors import PlanError, quote, warn, within
+from lrplan._errors import PlanError, quote, within
 from lrplan._parameters.param import Model
 from lrplan._rates.checks import check
 from lrplan._rates.era import Era
@@ -17,7 +17,6 @@ def first_era(request: Request, model: Model) -> Era:
     era = Era(request, model, Clock(((0, request.units),)))
     with request.plan._located():
         _fill(era, lambda settings, name: (GroupSchedule(settings, _start(era, settings)), 1.0))
-    _report_thaws_that_cannot_happen(era)
     return era
 
 
@@ -87,20 +86,6 @@ def _fill(
     check(era)
 
 
-def _report_thaws_that_cannot_happen(era: Era) -> None:
-    if any(param.frozen for param in era.model.params):
-        heeded = {
-            index for v in era.resolutions.values() for key, index in v.winners if key == "frozen"
-        }
-        for index, rule in enumerate(era.request.plan.rules):
-            if rule.frozen_until and not rule.optional and index not in heeded:
-                warn(
-                    f"rule {index + 1} will thaw nothing: its parameters were frozen before the "
-                    "plan was bound, and stay so. Leave them trainable, and let the plan "
-                    "freeze them."
-                )
-
-
 class _Handover:
     """What each parameter takes from the old era into the new."""
 
@@ -132,7 +117,7 @@ class _Handover:
             return schedule._replace(
                 continue_scale=was.schedule.continue_scale, blend_from=was.schedule.blend_from
             ), factor
-        stays_frozen = settings.thaw is None or step < settings.thaw
+        stays_frozen = settings.frozen(step)
         if self._mode == "continue" and not was.frozen(step) and not stays_frozen:
             schedule = schedule._replace(
                 continue_scale=self._scale_through(was, schedule, name, peaks)

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
-from lrplan._errors import PlanError, quote, within
+from lrplan._errors import PlanError, quote, warn, within
 from lrplan._plan.files import PlanFile, write
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
 from lrplan._plan.options import ANY_CASE, LayerDecaySpec, PlateauSpec, TrustSpec
-from lrplan._plan.rule import Rule
+from lrplan._plan.rule import SELECTORS, Rule
+from lrplan._plan.thaw import ThawSpec
 from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length, Span, Total
@@ -52,6 +53,10 @@ class Plan(PlainPickle):
             rule that selects the parameter and has that setting.
         plateau: Whether all rates are cut when the metric given to `run.observe` stops improving.
             Or its options: `factor`, `patience`, `mode`, `threshold`, `cooldown` and `min_scale`.
+        thaw: Gradual unfreezing: the length between the thaws of two depths, from the head down. Or
+            its options: `every` and `warmup`.
+        freeze_stats: Whether a normalisation layer whose parameters are all frozen uses its running
+            statistics, and keeps them as they are, until it thaws.
         on_change: How this plan takes over a run that had another. `follow` reads its curve at the
             current step, `continue` scales the curve to pass through the current rates, and
             `restart` begins it again in what is left of `total`.
@@ -76,6 +81,8 @@ class Plan(PlainPickle):
     trust: TrustSpec | None = None
     rules: Annotated[tuple[Rule, ...], ONE_OR_MORE] = ()
     plateau: PlateauSpec | None = None
+    thaw: ThawSpec | None = None
+    freeze_stats: bool = False
     on_change: Annotated[Literal["follow", "continue", "restart"], ANY_CASE] = "follow"
     blend: Length = Span(Fraction(0))
 
@@ -92,6 +99,9 @@ class Plan(PlainPickle):
 
     def __init__(self, /, **keys: Any) -> None:  # or a type checker may refuse lr="1e-3"
         super().__init__(**keys)
+        for path in _empty_selectors(plain(keys.get("rules"))):
+            said = f"rule {path[1] + 1}: `{path[2]}` is None, so it selects everything"
+            warn(f"{said}. If that is meant, remove the key.")
 
     def replace(self, **keys: Any) -> Plan:
         """A copy of the plan with some keys changed.
@@ -244,16 +254,18 @@ def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Pla
     file = source if isinstance(source, PlanFile) else PlanFile.read(source)
     with file.locating():
         keys = file.parse()
-        _check_no_selector_is_empty(keys.get("rules"))
+        for path in _empty_selectors(keys.get("rules")):
+            raise PlanError(
+                "is empty", "Give it a value, or remove the key to select everything.", path
+            )
         plan = plan_of_keys({**defaults, **keys}, "lr" in defaults)
     plan._file = file
     return plan
 
 
-def _check_no_selector_is_empty(rules: object) -> None:
+def _empty_selectors(rules: Any) -> Iterator[tuple[str, int, str]]:
     """Other keys may be left empty, but these would then select every parameter."""
     for index, rule in enumerate(rules if isinstance(rules, list) else [rules]):
-        for key in ("match", "regex", "kind"):
-            if isinstance(rule, dict) and rule.get(key, "") is None:
-                fix = "Give it a value, or remove the key to select everything."
-                raise PlanError("is empty", fix, ("rules", index, key))
+        for key in SELECTORS if isinstance(rule, dict) else ():
+            if key != "exclude" and rule.get(key, "") is None:
+                yield "rules", index, key

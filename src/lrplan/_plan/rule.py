@@ -14,15 +14,19 @@ from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length
 from lrplan._schedules.phase import Amount, PhaseList, Phases
 
-SELECTORS = ("match", "regex", "kind", "exclude")
+SELECTORS = ("match", "regex", "kind", "depth", "exclude")
 # Each setting is settled by the first rule that sets one of its keys.
 SETTINGS = {
     "lr": ("lr", "lr_mult"),
     "weight_decay": ("weight_decay", "wd_mult"),
     "schedule": ("schedule",),
     "frozen": ("frozen", "frozen_until"),
+    "frozen_after": ("frozen_after",),
     "trust": ("trust",),
 }
+
+
+_DEPTH = r"[0-9]{1,9}(\.\.[0-9]{0,9})?|\.\.[0-9]{1,9}"
 
 
 def _parse_kind(value: object) -> str:
@@ -31,6 +35,24 @@ def _parse_kind(value: object) -> str:
         fix = f"{nearest(kind, KINDS)}The kinds are: {', '.join(KINDS)}."
         raise PlanError(f"{quote(value)} is no kind", fix)
     return kind
+
+
+def _parse_depth(value: object) -> int | str:
+    """A depth as a number, or a range as text without spaces."""
+    text = "" if isinstance(value, bool) else str(value).replace(" ", "")
+    if not re.fullmatch(_DEPTH, text):
+        fix = 'Write a depth like 2, or a range like "0..2" or "3..". The head has depth 0.'
+        raise PlanError(f"{quote(value)} is no depth", fix)
+    if not (depths := depths_in(text)):
+        raise PlanError(
+            f"{quote(value)} counts backwards", f'Write "{depths.stop - 1}..{depths.start}".'
+        )
+    return text if ".." in text else int(text)
+
+
+def depths_in(spelled: int | str) -> range:
+    low, dots, high = str(spelled).partition("..")
+    return range(int(low or 0), int(high or (10**9 if dots else low)) + 1)
 
 
 def _parse_regex(value: object) -> str:
@@ -45,6 +67,9 @@ def _parse_regex(value: object) -> str:
 
 
 _Kind = Annotated[str, ParsedBy(_parse_kind, {"enum": list(KINDS)})]
+_Depth = Annotated[
+    int | str, ParsedBy(_parse_depth, {"type": ["integer", "string"], "pattern": f"^({_DEPTH})$"})
+]
 
 
 class Rule(PlainPickle):
@@ -64,6 +89,8 @@ class Rule(PlainPickle):
         kind: Selects one kind, or any of a list: `norm` (all of a normalisation layer), `bias`
             (other biases), `embedding` (tables, position and class tokens), `matrix` (the rest with
             two or more dimensions) and `vector` (the rest).
+        depth: Selects by layer decay's numbering, with or without `layer_decay`: 2, "0..2" or
+            "3..", or any of a list. The head has depth 0, and the last block depth 1.
         exclude: Patterns that a name must not match.
         optional: Whether the rule, and each of its patterns, may match nothing. Otherwise that is a
             mistake.
@@ -77,6 +104,8 @@ class Rule(PlainPickle):
         frozen: Whether the parameters stay bit-identical, with no decay and no optimizer state
             advancing. False exempts them from a later rule that freezes.
         frozen_until: The first update that moves the parameters, as a length from update 0.
+        frozen_after: The first update that no longer moves them, as a length from update 0. It
+            combines with `frozen_until`.
         trust: Trust options, merged over the plan's. True turns trust ratios on for these
             parameters, and false exempts them.
 
@@ -93,6 +122,7 @@ class Rule(PlainPickle):
     match: Patterns | None = None
     regex: Annotated[str, ParsedBy(_parse_regex, {"type": "string"})] | None = None
     kind: Annotated[tuple[_Kind, ...], Field(min_length=1), ONE_OR_MORE] | None = None
+    depth: Annotated[tuple[_Depth, ...], Field(min_length=1), ONE_OR_MORE] | None = None
     exclude: Patterns | None = None
     optional: bool = False
     lr: NonNegative | None = None
@@ -102,6 +132,7 @@ class Rule(PlainPickle):
     schedule: PhaseList | None = None
     frozen: bool | None = None
     frozen_until: Length | None = None
+    frozen_after: Length | None = None
     trust: TrustSpec | None = None
 
     _advice = {
@@ -137,8 +168,8 @@ class Rule(PlainPickle):
 
     def _spelled(self) -> dict[str, Any]:
         spelled = super()._spelled()
-        for key in ("match", "kind", "exclude"):
-            if len(spelled.get(key, ())) == 1:
+        for key in SELECTORS:
+            if isinstance(spelled.get(key), list) and len(spelled[key]) == 1:
                 [spelled[key]] = spelled[key]
         return dict(spelled)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from lrplan._rates.groups import Group, GroupSchedule, slug, unused
 from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
 from lrplan._schedules.clock import Clock, Frame
-from lrplan._schedules.curves import Constant, Curve
+from lrplan._schedules.curves import Combined, Constant, Curve
+from lrplan._schedules.formulas import Warmup
 from lrplan._schedules.function import checked_value
 from lrplan._schedules.layout import fit
 from lrplan._schedules.phase import Phases
@@ -49,7 +51,7 @@ class Era:
     def __post_init__(self) -> None:
         self._selections: dict[Match, frozenset[int]] = {}
         self._whole: set[Match] = set()
-        self._rate_curves: dict[tuple[int, int], Curve] = {}
+        self._rate_curves: dict[tuple[int, int, int | None], Curve] = {}
         self._decay_curves: dict[int, Curve] = {}
 
     @functools.cached_property
@@ -82,12 +84,26 @@ class Era:
         return replace(Frame.of_run(self.clock, self.request.total, begin), absolute=absolute)
 
     def rate_curve(self, schedule: GroupSchedule) -> Curve:
-        key = (schedule.settings.schedule_rule, schedule.start)
-        if schedule.settings.thaw is None:
+        settings = schedule.settings
+        if settings.thaw is None:
             return _NOTHING
+        key = (settings.schedule_rule, schedule.start, settings.thaw if settings.warms_up else None)
         if key not in self._rate_curves:
-            self._rate_curves[key] = self._fit_rate(*key)
+            curve = self.phases_curve(schedule)
+            if settings.warms_up:
+                curve = Combined("product", (curve, self.warmup_curve(settings.thaw)))
+            self._rate_curves[key] = curve
         return self._rate_curves[key]
+
+    def phases_curve(self, schedule: GroupSchedule) -> Curve:
+        return self._fit_rate(schedule.settings.schedule_rule, schedule.start)
+
+    def warmup_curve(self, thaw: int) -> Curve:
+        """The rise after a thaw. It may outlast the run, and its percentages are of total."""
+        assert self.request.plan.thaw
+        phases = Phases([Warmup(self.request.plan.thaw.warmup)])
+        with within("thaw"):
+            return fit(phases, self.frame(0).between(thaw, None))
 
     def _fit_rate(self, rule: int, start: int) -> Curve:
         plan = self.request.plan
@@ -172,7 +188,7 @@ class Era:
 
     def next_rates(self, step: int) -> list[float]:
         """Every group's `rate` at the present step, with each distinct curve evaluated once."""
-        curves, slots, scales, last_thaw = self._terms
+        curves, slots, scales, all_train = self._terms
         if step < sum(self.blend):
             return [self.rate(index, step) for index in range(len(self.groups))]
         if len(curves) == 1:
@@ -181,15 +197,15 @@ class Era:
         else:
             values = [checked_value(curve, step) for curve in curves]
             rates = [scale * values[slot] for scale, slot in zip(scales, slots, strict=True)]
-        if step < last_thaw:
+        if step < all_train:
             return [
                 0.0 if g.frozen(step) else rate for g, rate in zip(self.groups, rates, strict=True)
             ]
         return rates
 
     @functools.cached_property
-    def _terms(self) -> tuple[list[Curve], list[int], list[float], int]:
-        """The distinct curves, each group's place among them and its scale, and the last thaw."""
+    def _terms(self) -> tuple[list[Curve], list[int], list[float], float]:
+        """The distinct curves, each group's place among them and its scale, and when all train."""
         schedules = [group.schedule for group in self.groups]
         curves = list({id(curve): curve for curve in map(self.rate_curve, schedules)}.values())
         slot_of = {id(curve): slot for slot, curve in enumerate(curves)}
@@ -197,7 +213,7 @@ class Era:
             curves,
             [slot_of[id(self.rate_curve(schedule))] for schedule in schedules],
             [g.peak * g.schedule.continue_scale * g.factor for g in self.groups],
-            max(schedule.settings.thaw or 0 for schedule in schedules),
+            max(math.inf if s.settings.stop else s.settings.thaw or 0 for s in schedules),
         )
 
     def decay(self, index: int, step: int) -> float:
@@ -220,9 +236,15 @@ class Era:
         return [0.0 if g.frozen(step) else decay_of(g.settings) for g in self.groups]
 
     def next_turn(self, step: int) -> float:
-        """The next update at which something thaws."""
+        """The next update at which something thaws or freezes."""
         turns = (turn for group in self.groups for turn in group.turns if turn > step)
         return min(turns, default=math.inf)
+
+    def holds_statistics(self, names: Collection[str], step: int) -> bool:
+        """Whether a normalisation layer with these parameters keeps its statistics as they are."""
+        groups = [self.group_of(name) for name in names if name in self.index_of]
+        all_frozen = 0 < len(groups) == len(names) and all(group.frozen(step) for group in groups)
+        return self.request.plan.freeze_stats and all_frozen
 
     def scheduled_options(self, step: int) -> dict[str, float]:
         options = {}

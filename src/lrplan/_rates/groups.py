@@ -38,11 +38,14 @@ class Group:
         self.name, self.peak, self.has_decay = settings.name, settings.peak, settings.decay > 0
         self.trust: TrustRatio | None = settings.trust
         self.user_frozen, self.option_set = settings.user_frozen, settings.option_set
-        self.ever_trains, self.always_trains = settings.thaw is not None, settings.thaw == 0
-        self.turns = (settings.thaw,) if settings.thaw else ()  # where `frozen` changes
+        self.ever_trains, self.always_trains = (
+            settings.thaw is not None,
+            settings.thaw == 0 and not settings.stop,
+        )
+        self.turns = tuple(filter(None, (settings.thaw, settings.stop)))  # where `frozen` changes
 
     def frozen(self, step: int) -> bool:
-        return self.settings.thaw is None or step < self.settings.thaw
+        return self.settings.frozen(step)
 
 
 def common_resolution(group: Group, resolutions: Mapping[str, Resolution]) -> Resolution:
@@ -61,7 +64,7 @@ def label_groups(groups: list[Group], plan: Plan, resolutions: Mapping[str, Reso
 
     def depth_of(group: Group) -> str:
         depth = resolutions[group.names[0]].depth
-        return "" if depth is None else f"depth_{depth}"
+        return "" if depth is None or not (plan.layer_decay or plan.thaw) else f"depth_{depth}"
 
     for group in groups:
         settings = group.settings
@@ -97,7 +100,8 @@ def unused(label: str, taken: set[str]) -> str:
 
 def _title(plan: Plan, index: int) -> str:
     rule = plan.rules[index]
-    title = slug([*(rule.match or ()), *(rule.kind or ())])
+    depths = (f"depth_{re.sub(r'[.]+$', '_up', str(depth))}" for depth in rule.depth or ())
+    title = slug([*(rule.match or ()), *(rule.kind or ()), *depths])
     if not title and not rule.regex and not rule.exclude:
         return "default"
     return title if 0 < len(title) <= 40 else f"rule_{index + 1}"

@@ -42,6 +42,8 @@ def rows_at(era: Era, names: Sequence[str], step: Number) -> Rows:
     decays *= column(list(map(era.decay_curve, schedules)))
     thaws = [schedule.settings.thaw for schedule in schedules]
     reached = step >= array([min(thaw or 0, xp.last_step) for thaw in thaws])
+    if any(stops := [schedule.settings.stop for schedule in schedules]):
+        reached &= step <= array([min((stop or 2**63) - 1, xp.last_step) for stop in stops])
     options = {key: evaluate(curve, step) for key, curve in era.option_curves.items()}
     return Rows(rates, decays, reached & array([thaw is not None for thaw in thaws]), options)
 

@@ -15,6 +15,7 @@ from lrplan._parameters.param import Model
 from lrplan._plan.files import PlanFile
 from lrplan._plan.plan import load_with
 from lrplan._rates.era import Adjustment, Era
+from lrplan._rates.idle import warn_of_idle_settings
 from lrplan._rates.request import Request
 from lrplan._run.binding import Binding
 from lrplan._run.watch import report_ignored
@@ -32,7 +33,9 @@ class Controller:
 
     @classmethod
     def start(cls, request: Request, model: Model, step: int = 0) -> Controller:
-        return cls(Timeline([first_era(request, model)], request, step))
+        era = first_era(request, model)
+        warn_of_idle_settings(era)
+        return cls(Timeline([era], request, step))
 
     @property
     def era(self) -> Era:
@@ -107,6 +110,8 @@ class Controller:
                 Change(timeline.changed(request, model, "call", mode_for(self.era, request)))
             )
             self.request = request
+            if request.plan != in_force.plan:
+                warn_of_idle_settings(self.era)
 
     def take_up_edit(self, file: PlanFile, defaults: Mapping[str, Any]) -> None:
         """Follow an edit of the plan file, or say why not."""
@@ -126,6 +131,7 @@ class Controller:
         else:
             self.request = given
             announce(warning)
+            warn_of_idle_settings(self.era)
 
     def adjust(self, adjustment: Adjustment) -> None:
         era = self.era

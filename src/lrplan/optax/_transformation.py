@@ -53,6 +53,12 @@ def optimizer(
     """
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     request = Request.of(plan, total, units)
+    if request.plan.freeze_stats:
+        with request.plan._located():
+            fix = "Remove it, and run frozen layers with use_running_average=True."
+            raise PlanError(
+                "cannot be honoured, as Optax sees no statistics", fix, ("freeze_stats",)
+            )
     with within("stacked"):
         patterns = tuple(map(parse_pattern, [stacked] if isinstance(stacked, str) else stacked))
     known: dict[Any, _Bound] = {}

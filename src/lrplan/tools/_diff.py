@@ -143,10 +143,13 @@ def _between(old: Timeline, new: Timeline, step: int) -> Difference:
 def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, Any]) -> Difference:
     """Without a model, rates are those of a parameter that no rule selects."""
     requests = [Request.of(plan, total, Units(**units)) for plan in (a, b)]
-    first, second = [each.plan.replace(rules=None, layer_decay=None) for each in requests]
+    first, second = [
+        each.plan.replace(rules=None, layer_decay=None, thaw=None, freeze_stats=None)
+        for each in requests
+    ]
     shared = diff(first, second, {"what no rule selects": ()}, at=at, total=total, **units)
     changes = plan_differences(*requests)
-    selects = any(each.plan.rules or each.plan.layer_decay for each in requests)
+    selects = any(each.plan.rules or each.plan.layer_decay or each.plan.thaw for each in requests)
     remark = shared.remark if shared or not changes else ""
     if changes and selects:
         remark += "\nGive a model to see what each layer would get."

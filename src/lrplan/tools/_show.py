@@ -46,10 +46,10 @@ def show(
 
 def _without_a_model(plan: Plan) -> tuple[Plan, Model]:
     """A stand-in parameter for each rule, and one for what no rule selects."""
-    if plan.rules or plan.layer_decay:
+    if plan.rules or plan.layer_decay or plan.thaw:
         warn(
             "without a model no pattern is checked, each rule is shown alone, and layer "
-            "decay is left out"
+            f"decay {'and thaw are' if plan.thaw else 'is'} left out"
         )
     names = ["other parameters" if plan.rules else "all parameters"]
     rules = []
@@ -58,7 +58,7 @@ def _without_a_model(plan: Plan) -> tuple[Plan, Model]:
         selectors = {key: spelled.pop(key) for key in SELECTORS if key in spelled}
         names.append(f"{index + 1}: {flow(selectors)[1:-1] or 'everything'}")
         rules.append({"name": f"rule_{index + 1}", **spelled, "regex": f"^{index + 1}: "})
-    shown = plan.replace(rules=rules, layer_decay=None)
+    shown = plan.replace(rules=rules, layer_decay=None, thaw=None, freeze_stats=None)
     shown._file = plan._file
     return shown, Model(tuple(Param(name, (0,)) for name in names))
 
