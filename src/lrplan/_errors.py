@@ -42,7 +42,8 @@ class PlanError(ValueError):
 
     def __str__(self) -> str:
         head = ": ".join(filter(None, [self._place, _spell_path(self._path), self._reason]))
-        return f"{head}\n  {self._fix}" if self._fix else head
+        text = f"{head}\n  {self._fix}" if self._fix else head
+        return "\n".join(map(printable, text.split("\n")))
 
 
 class PlanChanged(UserWarning):
@@ -80,6 +81,11 @@ _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 3
 
 
+def printable(text: str) -> str:
+    """Text from a file, with what a terminal would obey spelled out instead."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
 def quote(value: object) -> str:
     """A value as a message shows it: short, however large it is."""
     if isinstance(value, str) and value.isprintable() and len(value) <= _SHORT.maxstring:
@@ -107,7 +113,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "lrplan":
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn("\n".join(map(printable, message.split("\n"))), category, stacklevel=level)
 
 
 def require(module: str, extra: str) -> None:

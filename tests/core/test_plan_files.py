@@ -191,3 +191,48 @@ def test_importing_loads_no_framework_and_no_heavy_library():
 def test_a_number_too_long_to_print_is_a_mistake_like_any_other(key):
     with refused(key, "100 digits"):
         lrplan.Plan(**{"lr": 1, key: 10**5000})
+
+
+@pytest.mark.parametrize(
+    "text", ['{"lr"\n: 1%s}', '{"lr":1,"rules":{"name":"\\ud83d\\ude00\x7f"}%s}']
+)
+def test_json_that_is_no_yaml_is_read_and_its_mistakes_are_named(tmp_path, text):
+    (path := tmp_path / "plan.json").write_text(text % "")
+    assert lrplan.load(path).lr == 1
+    path.write_text(text % ', "totl": 3')
+    with refused("plan.json", "totl"):
+        lrplan.load(path)
+    path.write_text(text % ', "lr": 3')
+    with refused("plan.json", "duplicate"):
+        lrplan.load(path)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "[[rules]]",
+        "[[rules]]\nlr = 1\n[[rules]]",
+        "[[schedule]]",
+        "[layer_decay]",
+        "[[rules]]\nlr = 1\n[[rules.schedule]]",
+    ],
+)
+def test_an_empty_table_in_toml_is_a_mistake(tmp_path, table):
+    (path := tmp_path / "plan.toml").write_text(f"lr = 0.1\n{table}\n")
+    with refused("plan.toml"):
+        lrplan.load(path)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"\x1b[2J": 1}, {"rules": [{"\x1b[2J": 1}]}, {"optimizer": {"sgd": {"\x1b[2J": 1}}}]
+)
+def test_escape_codes_in_a_mistake_stay_text(keys):
+    with refused("\\x1b[2J"):
+        lrplan.load({"lr": 1, **keys})
+
+
+def test_saving_keeps_a_files_permissions(tmp_path):
+    (path := tmp_path / "plan.yaml").write_text("lr: 1")
+    path.chmod(0o640)
+    lrplan.Plan(lr=2).save(path)
+    assert (path.stat().st_mode & 0o777, lrplan.load(path).lr) == (0o640, 2)

@@ -86,3 +86,17 @@ def test_a_restart_after_an_edit_and_a_live_change_changes_nothing(path):
 def test_only_a_file_can_be_watched():
     with refused("needs a file"):
         lrplan.torch.optimizer(ones("w"), {"lr": 1}, watch=True)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("copied", [lambda plan: plan, on_disk])
+def test_the_file_that_was_loaded_is_watched_after_a_chdir(path, monkeypatch, copied):
+    monkeypatch.chdir(path.parent)
+    plan = copied(lrplan.load(path.name))
+    (path.parent / "out").mkdir()
+    (path.parent / "out" / path.name).write_text("optimizer: sgd\nlr: 7\n")
+    monkeypatch.chdir("out")
+    optimizer = lrplan.torch.optimizer(params := ones("w"), plan, watch=True)
+    path.write_text("optimizer: sgd\nlr: 0.5\n")
+    with one_warning("lr: 1 -> 0.5"):
+        assert rates(params, optimizer, 4)[-1] == 0.5

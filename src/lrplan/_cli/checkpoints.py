@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lrplan._parameters.names import printable
+from lrplan._errors import printable
 from lrplan._plan.files import as_yaml
 from lrplan._record import flow
 from lrplan.tools import Checkpoint

@@ -12,8 +12,7 @@ from rich.console import Console
 from lrplan import tools
 from lrplan._cli import checkpoints
 from lrplan._cli.chart import chart
-from lrplan._errors import PlanError
-from lrplan._parameters.names import printable
+from lrplan._errors import PlanError, printable
 from lrplan._run import Units
 from lrplan.tools._show import as_data
 

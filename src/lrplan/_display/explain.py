@@ -1,7 +1,6 @@
 """How one parameter's rate is made, line by line."""
 
-from lrplan._errors import PlanError, quote, some
-from lrplan._parameters.names import printable
+from lrplan._errors import PlanError, printable, quote, some
 from lrplan._parameters.patterns import parse_pattern
 from lrplan._rates.era import Era
 from lrplan._rates.resolve import THE_PLAN

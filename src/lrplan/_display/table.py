@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
-from lrplan._parameters.names import compact, printable, shared_prefix
+from lrplan._errors import printable
+from lrplan._parameters.names import compact, shared_prefix
 from lrplan._parameters.param import size_of
 from lrplan._rates.era import Era
 from lrplan._rates.groups import common_resolution

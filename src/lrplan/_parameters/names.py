@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from lrplan._errors import printable
+
 Tree = dict[str, "Tree"]
 _END = ""  # marks a name that is also the prefix of others
 
@@ -39,11 +41,6 @@ def summary(names: Sequence[str], width: int = 48) -> str:
 def shared_prefix(names: Sequence[str]) -> str:
     columns = zip(*(name.split(".") for name in names), strict=False)
     return ".".join(first for first, *_ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
-
-
-def printable(text: str) -> str:
-    """Text from a file, with what a terminal would obey spelled out instead."""
-    return text if text.isprintable() else ascii(text)[1:-1]
 
 
 def _lines(tree: Tree, depth: int) -> list[str]:

@@ -6,6 +6,8 @@ import io
 import json
 import os
 import re
+import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +36,7 @@ class PlanFile:
 
     path: Path
     text: str
+    folder: Path = Path()  # the working directory that it was read from
 
     @classmethod
     def read(cls, source: str | os.PathLike[str]) -> PlanFile:
@@ -44,7 +47,8 @@ class PlanFile:
                 data = stream.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise PlanError(f"{path}: is over the limit of 1 MB", "Is it the right file?")
-            return cls(path, data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+            text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+            return cls(path, text, Path() if path.is_absolute() else Path.cwd())
         except OSError as error:
             raise PlanError(
                 f"{path}: cannot be read: {error.strerror}", "Check the path."
@@ -111,20 +115,30 @@ class PlanFile:
             ) from None
 
     def _json_as_yaml(self) -> str:
-        """Without comments, and on the same lines. YAML's parser knows lines and duplicate keys."""
+        """Without comments, and on the same lines, for YAML's parser, which knows lines."""
         bare = _STRING_OR_COMMENT.sub(lambda m: m[1] or "\n" * m[0].count("\n"), self.text)
         return bare.replace("\t", " ")
 
     def _json(self) -> Any:
-        text = self._json_as_yaml()
+        text, twice = self._json_as_yaml(), list[str]()
+
+        def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            twice.extend(key for key, count in Counter(k for k, _ in pairs).items() if count > 1)
+            return dict(pairs)
+
         try:
-            data = json.loads(text) if text.strip() else None
+            data = json.loads(text, object_pairs_hook=mapping) if text.strip() else None
         except ValueError as error:
             fix = "JSON has double quotes, and commas only between items."
             reason = getattr(error, "msg", str(error))
             raise self._syntax_error(reason, fix, getattr(error, "lineno", None)) from None
-        plain(data)
-        self._yaml(text)
+        if twice:
+            try:
+                self._yaml(text)  # for the line, which json does not give
+            except PlanError as mistake:
+                if "duplicate" in str(mistake):
+                    raise
+            raise PlanError(f"has the duplicate key {quote(twice[0])}", "Keep one of the two.")
         return data
 
     def _toml(self) -> Any:
@@ -143,7 +157,12 @@ class PlanFile:
         if _format_of(self.path) == "toml":
             return _toml_line(self.text, path)
         text = self._json_as_yaml() if _format_of(self.path) == "json" else self.text
-        node, line = _yaml().compose(text), None
+        from ruamel.yaml.error import YAMLError
+
+        try:
+            node, line = _yaml().compose(text), None
+        except YAMLError:  # some JSON is no YAML
+            return None
         for key in path:
             if node.id == "sequence" and not isinstance(key, int) and len(node.value) == 1:
                 node = node.value[0]
@@ -218,7 +237,7 @@ def _toml_line(text: str, path: KeyPath) -> int | None:
     while isinstance(node, dict | list) and node:
         holder, slot = node, next(iter(node)) if isinstance(node, dict) else 0
         node = holder[slot]
-    if holder is None:
+    if holder is None or isinstance(holder, tomlkit.items.AoT):  # an empty table has no value
         return None
     holder[slot] = marker = f"marker-{id(document)}"
     return tomlkit.dumps(document).partition(marker)[0].count("\n") + 1
@@ -232,6 +251,8 @@ def write(destination: str | os.PathLike[str], data: dict[str, Any]) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

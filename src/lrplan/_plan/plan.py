@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import astuple
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -145,13 +146,13 @@ class Plan(PlainPickle):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **super().__getstate__(),
-            "file": self._file and [str(self._file.path), self._file.text],
+            "file": self._file and [str(part) for part in astuple(self._file)],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if file := state.get("file"):
-            self._file = PlanFile(Path(file[0]), file[1])
+            self._file = PlanFile(Path(file[0]), file[1], Path(file[2]))
 
     def _check(self) -> None:
         for key in ("lr", "weight_decay", "schedule"):

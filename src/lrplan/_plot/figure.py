@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lrplan._errors import PlanError, quote, require
-from lrplan._parameters.names import printable
+from lrplan._errors import PlanError, printable, quote, require
 
 FORMATS = (".png", ".svg", ".pdf")
 Destination = str | os.PathLike[str] | None

@@ -11,7 +11,7 @@ INTERVAL = 0.5  # seconds between looks, and for which a file must have stood st
 
 class Watcher:
     def __init__(self, file: PlanFile) -> None:
-        self.path = file.path.absolute()
+        self.path = file.folder / file.path
         self.handled = file.text  # the text that was last applied, or reported
         self._seen = file.text
         self._problem = ""

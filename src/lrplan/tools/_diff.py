@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from lrplan._errors import PlanError
-from lrplan._parameters.names import printable, summary
+from lrplan._errors import PlanError, printable
+from lrplan._parameters.names import summary
 from lrplan._run import (
     Controller,
     Request,
