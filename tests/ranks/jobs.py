@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from torch_helpers import Net, assert_same_weights, batch, train
 
 import lrplan.torch
 from lrplan import Plan
+from lrplan.torch import _ranks
 
 PLAN = Plan(
     lr=0.01,
@@ -158,6 +160,44 @@ def an_edit_and_a_metric_reach_all_ranks_at_one_update(folder):
     optimizer.run.observe([1, 5][dist.get_rank()])
     assert optimizer.run.lr("head") == close(0.002)
     assert_ranks_agree((optimizer.run.history, [param.tolist() for param in model.parameters()]))
+
+
+def ranks_that_disagree_are_all_told_without_a_collective(folder):
+    def told(differ, at):
+        optimizer = lrplan.torch.optimizer(model := Net(), {"lr": 0.01})
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step in range(at + 25):
+                if step == at and dist.get_rank() == at % 2:
+                    differ(optimizer.run)
+                dist.barrier()
+                before = dist.group.WORLD._get_sequence_number_for_group()
+                train(model, optimizer, [step])
+                assert dist.group.WORLD._get_sequence_number_for_group() == before
+        return sum("different plans or histories" in str(each.message) for each in caught)
+
+    assert told(lambda run: None, 30) == 0
+    for at in (0, 11, 19):
+        assert told(lambda run: run.scale(0.5, "head.bias"), at) == 1
+        assert told(lambda run: run.change({"lr": 0.01, "schedule": {"hold": 99}}), at) == 1
+        assert told(lambda run: run.advance(), at) == 1
+
+
+def an_earlier_attempts_edits_are_not_replayed(folder):
+    """A launcher's store outlives the processes, whose counters begin again."""
+    path = folder / "elastic.yaml"
+    for edited in (True, False):
+        _ranks._made.clear()
+        if dist.get_rank() == 0:
+            path.write_text("lr: 0.01")
+        dist.barrier()
+        optimizer = lrplan.torch.optimizer(model := DDP(Net()), path, watch=True)
+        dist.barrier()
+        if edited and dist.get_rank() == 0:
+            path.write_text("lr: 0.02")
+            time.sleep(1)
+        train_half(model, optimizer, range(25))
+        assert len(optimizer.run.history) == edited
 
 
 def checkpointed_job(folder, dies_at=None):

@@ -24,6 +24,8 @@ JOBS = [
     "jobs.replicated_shards_are_not_counted_twice",
     "jobs.stale_and_flattened_parameters_are_refused",
     "jobs.an_edit_and_a_metric_reach_all_ranks_at_one_update",
+    "jobs.ranks_that_disagree_are_all_told_without_a_collective",
+    "jobs.an_earlier_attempts_edits_are_not_replayed",
     "trainer_jobs.accelerate_counts_each_update_once",
     "trainer_jobs.accelerate_with_fsdp2_resumes_before_a_thaw",
     "trainer_jobs.trainer_resumes_exactly",

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import json
 import os
 import sys
+import uuid
+import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from lrplan._errors import PlanError
+from lrplan._errors import PlanError, warn
 from lrplan._plan.files import PlanFile
 from lrplan._plan.plan import Plan
-from lrplan._run import Watcher
+from lrplan._run import Controller, Watcher
 
 UPDATES_BETWEEN_ROUNDS = 10
 _ROUNDS_KEPT = 100
 _NO_EDIT, _EDIT = "-", "+"
-_watchers = itertools.count()
+_made: Counter[str] = Counter()  # how many of each sort of rounds this process has begun
 
 
 def in_a_process_group() -> bool:
@@ -58,44 +62,96 @@ def edits_of(plan: Plan, watch: bool) -> AgreedEdits | None:
     return AgreedEdits(Watcher(plan._file)) if watch and plan._file else None
 
 
-class AgreedEdits:
-    """Edits of the plan file, which every rank must take up at the same update.
+class _Rounds:
+    """Every few updates, each rank offers a value under one key of the process group's store.
 
-    Every few updates each rank offers what it has seen under one key of the process group's store,
-    and all take the first offer. No rank waits for another, so this cannot hang.
+    All take the first offer. No rank waits for another, so this cannot hang.
     """
+
+    def __init__(self, sort: str) -> None:
+        _made[sort] += 1
+        self._name = f"lrplan/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{sort}/{_made[sort]}"
+        self._prefix, self._updates = "", 0
+
+    def is_due(self) -> bool:
+        store = self._store = dist.distributed_c10d._get_default_store()
+        # The store may outlive the job's processes, so rank 0 gives their keys a prefix of its own.
+        if not self._updates and dist.get_rank() == 0:
+            store.set(self._name, uuid.uuid4().hex)
+        self._updates += 1
+        if self._updates % UPDATES_BETWEEN_ROUNDS:
+            return False
+        if not self._prefix and store.check([self._name]):
+            self._prefix = store.get(self._name).decode()
+        if dist.get_rank() == 0 and self._updates > _ROUNDS_KEPT * UPDATES_BETWEEN_ROUNDS:
+            store.delete_key(self._key(-_ROUNDS_KEPT))
+        return bool(self._prefix)
+
+    def first(self, offer: str, ahead: int = 0) -> str:
+        return str(self._store.compare_set(self._key(ahead), "", offer).decode())
+
+    def _key(self, ahead: int) -> str:
+        return f"lrplan/{self._prefix}/{self._updates // UPDATES_BETWEEN_ROUNDS + ahead}"
+
+
+class AgreedEdits:
+    """Edits of the plan file, which every rank must take up at the same update."""
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
-        self._prefix = f"lrplan/watch/{next(_watchers)}"
-        self._updates = 0
+        self._rounds: _Rounds | None = None
 
     def pickled(self) -> list[Any]:
-        return [str(self.watcher.path), self.watcher.handled, self._prefix, self._updates]
+        return [str(self.watcher.path), self.watcher.handled]
 
     @classmethod
     def unpickled(cls, data: list[Any]) -> AgreedEdits:
-        self = cls(Watcher(PlanFile(Path(data[0]), data[1])))
-        self._prefix, self._updates = data[2:]
-        return self
+        return cls(Watcher(PlanFile(Path(data[0]), data[1])))
 
     def after_update(self) -> str | None:
-        self._updates += 1
         if not has_several_ranks():
             return self.watcher.poll()
-        if self._updates % UPDATES_BETWEEN_ROUNDS:
+        self._rounds = rounds = self._rounds or _Rounds("watch")
+        if not rounds.is_due():
             return None
-        round_ = self._updates // UPDATES_BETWEEN_ROUNDS
         # Only rank 0 reads: the file may be on its machine alone, or be stale on the others.
         seen = self.watcher.poll() if dist.get_rank() == 0 else None
-        store = dist.distributed_c10d._get_default_store()
         offer = _NO_EDIT if seen is None else _EDIT + seen
-        agreed: str = store.compare_set(self._key(round_), "", offer).decode()
+        agreed = rounds.first(offer)
         if seen is not None and agreed == _NO_EDIT:
-            store.compare_set(self._key(round_ + 1), "", offer)  # too late; be first next time
-        if dist.get_rank() == 0 and round_ > _ROUNDS_KEPT:
-            store.delete_key(self._key(round_ - _ROUNDS_KEPT))
+            rounds.first(offer, ahead=1)  # too late; be first next time
         return None if agreed == _NO_EDIT else agreed.removeprefix(_EDIT)
 
-    def _key(self, round_: int) -> str:
-        return f"{self._prefix}/{round_}"
+
+class RankCheck:
+    """Warns once if ranks that train the same parameters hold different plans or histories."""
+
+    def __init__(self) -> None:
+        self._rounds: _Rounds | None = None
+        self._told = False
+
+    def after_update(self, controller: Controller) -> None:
+        if self._told or not has_several_ranks():
+            return
+        era, step = controller.era, controller.step
+        self._rounds = rounds = self._rounds or _Rounds(_digest([p.name for p in era.model.params]))
+        with contextlib.suppress(RuntimeError):  # a backend without a store, such as MPI
+            if not rounds.is_due():
+                return
+            rates = controller.rates(step)
+            held = (era.request.plan.to_dict(), era.total, rates, controller.timeline().history())
+            top = max(rates.values())
+            mine = f"is at update {step:,} with a highest rate of {top:.6g} (run {_digest(held)})"
+            rank, _, theirs = rounds.first(f"{dist.get_rank()} {mine}").partition(" ")
+            if theirs != mine:
+                self._told = True
+                rounds.first(f"{dist.get_rank()} {mine}", ahead=1)  # so that the others hear too
+                warn(
+                    f"the ranks hold different plans or histories: rank {dist.get_rank()} {mine}, "
+                    f"but rank {rank} {theirs}. Replicas then drift apart. Give every rank the "
+                    "same plan and checkpoint, and call scale, set_lr, change and observe on all."
+                )
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
