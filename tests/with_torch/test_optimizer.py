@@ -113,7 +113,8 @@ def test_what_the_user_froze_makes_no_group():
     params = ones("base", "lora")
     params["base"].requires_grad_(False)
     rules = [{"match": "base", "lr": 1e-5}, {"match": "lora", "lr": 5e-4, "name": "adapter"}]
-    optimizer = lrplan.torch.optimizer(params, SGD.replace(rules=rules))
+    with one_warning("lr in vain", category=UserWarning):
+        optimizer = lrplan.torch.optimizer(params, SGD.replace(rules=rules))
     assert [(g["name"], g["lr"]) for g in optimizer.param_groups] == [("adapter", 5e-4)]
     assert moves(params, optimizer) == close({"base": 0, "lora": 5e-4})
     params["base"].requires_grad_(True)

@@ -12,12 +12,13 @@ from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checks import (
     check_not_under_deepspeed,
     check_plan_suits,
-    check_tensors_are_in_use,
+    check_shapes,
 )
+from lrplan.torch._lookout import Lookout
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules
-from lrplan.torch._ranks import AgreedEdits, mean_over_ranks
+from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_over_ranks
 from lrplan.torch._step.stepper import Stepper
 
 
@@ -26,6 +27,7 @@ class TorchBinding(Binding):
         self.run, self.controller = run, controller_of(run)
         self.groups = groups
         self.freezer = Freezer(groups, modules)
+        self.lookout, self._rank_check = Lookout(groups, self.freezer), RankCheck()
         self.stepper = Stepper(groups, stock)
         self.checkpointer = Checkpointer(groups, self.freezer, self.stepper)
         self.edits: AgreedEdits | None = None
@@ -58,7 +60,7 @@ class TorchBinding(Binding):
 
     def check(self, era: Era) -> None:
         check_plan_suits(self.stepper.stock, self.groups.optimizer.param_groups[0], era)
-        self.freezer.check_thaws(era)
+        self.freezer.check(era)
 
     def apply(self) -> None:
         self.freezer.find_layers()
@@ -99,28 +101,41 @@ class TorchBinding(Binding):
             raise overruled
         groups.check_untouched()
         if self.stepper.needs_closure:
+            self.lookout.stand_down()
             return True
         if self.freezer.drop_gradients(era, step):
             self._inspected = False
         live = groups.optimizer.param_groups
         has_gradients = any(w.grad is not None for group in live for w in group["params"])
+        self.lookout.due -= 1
         if not self._inspected or not has_gradients:
             check_not_under_deepspeed()
-            check_tensors_are_in_use(groups, self.freezer.modules.entries(), era, step)
-            self.freezer.inspect(era)
-            self._inspected = True
+            check_shapes(groups, era)
+            self.freezer.check(era)
+            self._inspected, self.lookout.due = True, 0
+        if self.lookout.due <= 0:
+            self.lookout.look(era, step, has_gradients)
         if groups.left_out:
-            self.freezer.notice_unfreezing()
-        return has_gradients or self.freezer.waits()
+            self.lookout.notice_unfreezing()
+        if has_gradients or self.freezer.waits():
+            return True
+        self.freezer.restore_gradients()
+        self.lookout.step_without_gradients(era, step)
+        return False
+
+    def count(self) -> int:
+        return self.controller.step
 
     def after_update(self) -> None:
         self.controller.set_step(self.controller.step + 1)
+        self.freezer.restore_gradients()
         optimizer = self.groups.optimizer
         try:
             if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
                 self.groups.check_untouched()
         finally:
             self._write()
+        self._rank_check.after_update(self.controller)
         if self.edits and (text := self.edits.after_update()) is not None:
             watcher = self.edits.watcher
             if text != watcher.handled:

@@ -1,18 +1,17 @@
 """What a torch optimizer cannot honour."""
 
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from lrplan._errors import PlanError, quote, some
+from lrplan._errors import PlanError, quote
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
 from lrplan.torch._options import ParamGroup, plan_name
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._params.names import NamedTensor, check_not_flattened
+from lrplan.torch._params.names import check_not_flattened
 
 _IGNORES_RATES = {
     torch.optim.Rprop: "Rprop reads its rate only at the first update",
@@ -99,11 +98,7 @@ def check_not_under_deepspeed() -> None:
             raise deepspeed_refused()
 
 
-def check_tensors_are_in_use(
-    groups: ParamGroups, held: Mapping[str, NamedTensor], era: Era, step: int
-) -> None:
-    """Refuse to train on when the model, which has `held`, no longer uses the groups' tensors."""
-    stale = []
+def check_shapes(groups: ParamGroups, era: Era) -> None:
     for name, tensor in groups.named_tensors():
         check_not_flattened(name, tensor)
         if tensor.shape != era.model.by_name[name].shape:
@@ -113,13 +108,3 @@ def check_tensors_are_in_use(
                 "Build the optimizer after the model is final. Flat buffers, as FSDP1 and "
                 "DeepSpeed make them, cannot be used.",
             )
-        current = held[name].tensor if name in held else tensor
-        if tensor.grad is None and current.grad is not None and not era.group_of(name).frozen(step):
-            stale.append(name)
-    if stale:
-        raise PlanError(
-            f"the model no longer uses the optimizer's tensors for {some(stale)}, so they "
-            "would never train",
-            "Build the optimizer after fully_shard, after replacing layers, and before any "
-            "forward pass of a sharded model.",
-        )

@@ -170,6 +170,7 @@ def undone(model: torch.nn.Module, binding: TorchBinding) -> Iterator[None]:
     devices = {weight.device.index for weight in trained if weight.is_cuda}
     try:
         binding.stepper.ratios = {}
+        binding.lookout.stand_down()
         optimizer.state = defaultdict(dict, {key: copy.deepcopy(state[key]) for key in state})
         for weight in grads:
             weight.grad = None

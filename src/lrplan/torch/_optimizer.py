@@ -1,6 +1,7 @@
 """The subclass that puts any optimizer class under a run."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -54,6 +55,11 @@ class PlannedOptimizer(Optimizer):
         return loss if result is None else result
 
     step.hooked = True  # type: ignore[attr-defined]  # the stock `step` runs the user's hooks
+
+    def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        self._lrplan.freezer.hide_gradients()
+        super().zero_grad(*arguments, **keywords)
+        self._lrplan.freezer.restore_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """The stock state, with the run and the parameters' names beside it."""
@@ -111,7 +117,9 @@ def govern(binding: TorchBinding) -> PlannedOptimizer:
     vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.__class__ = _planned(binding.stepper.stock)
     optimizer._lrplan = binding.controller.binding = binding
+    weakref.finalize(optimizer, binding.freezer.claim.release).atexit = False
     binding.rewrite()
+    binding.lookout.await_first_step(binding.count)
     return optimizer  # type: ignore[no-any-return]
 
 

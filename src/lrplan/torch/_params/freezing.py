@@ -1,108 +1,145 @@
-"""Freezing and thawing tensors.
+"""The freezer: which tensors and layers a plan holds at each update."""
 
-A frozen tensor's gradient is zeroed as it arrives, so it has no share in a clipped norm, and is
-dropped before the update. Where it is safe, `requires_grad` is cleared too, which saves the work.
-"""
-
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from lrplan._errors import PlanError, quote, some, warn
+from lrplan._errors import PlanError, some, warn
 from lrplan._run import Era
+from lrplan.torch._params.claims import Asked, Claim, ddp_may_have_missed, layers_with_statistics
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._params.names import FROZEN_BY_PLAN, Modules, NamedTensor, layers_around
+from lrplan.torch._params.holds import Hold, hold_tensor, is_held
+from lrplan.torch._params.names import Modules, NamedTensor, layers_around
 from lrplan.torch._ranks import is_sharded, may_be_distributed
 
 
 class Freezer:
     def __init__(self, groups: ParamGroups, modules: Modules) -> None:
-        self.modules = modules
+        self.modules, self.claim = modules, Claim(modules, self.asked)
         self.is_a_copy = False  # and has yet to find the copy of its model
+        self.may_skip = True  # until a layer is seen to need the gradient of its input
         self.due = 0.0  # the update at which to apply again
         self._groups = groups
         self._frozen: list[int] = []
-        # Those that the user froze, noted once training begins: sharding must be able to free them.
-        self._left_out: dict[str, Tensor] = {}
-        self._told_of_unfreezing = self._reached_frozen = False
+        self._asked: dict[str, Hold] = {}
+        self._asked_of_layers: weakref.WeakKeyDictionary[nn.Module, Hold] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._shared: set[int] = set()  # frozen here, but trained by a rival
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._reached_frozen = False
 
     def _entries(self, held: Mapping[str, NamedTensor]) -> dict[str, NamedTensor]:
         """The tensors in the groups, each with its layers if the model still holds it."""
         return {
-            name: held[name] if name in held and held[name].tensor is t else NamedTensor(t, [name])
+            name: held[name]
+            if name in held and held[name].tensor is t
+            else NamedTensor(t, names=[name])
             for name, t in self._groups.named_tensors()
         }
+
+    def asked(self) -> Asked:
+        """What this plan alone would do to each tensor and layer, by its id."""
+        asked = {id(layer): hold for layer, hold in self._asked_of_layers.items()}
+        with contextlib.suppress(PlanError):  # groups that were tampered with: its own step tells
+            asked |= {id(t): self._asked.get(n, Hold.NONE) for n, t in self._groups.named_tensors()}
+        return asked
 
     def apply(self, era: Era, step: int, for_a_load: bool = False) -> None:
         planned = self._groups.planned
         self._frozen = [index for index, group in enumerate(planned) if group.frozen(step)]
         self.due = era.next_turn(step)
         # With nothing left to train, backward() itself would raise.
-        may_skip = 0 < len(self._frozen) < len(planned) and not _needs_input_gradients(
-            part for _, part in self.modules.parts() if isinstance(part, nn.Module)
-        )
+        may_skip = self.may_skip and 0 < len(self._frozen) < len(planned) and not self.is_a_copy
+        may_skip = may_skip and not any(map(_needs_input_gradients, self.modules.layers()))
         held = self.modules.entries()
-        entries = self._entries(held)
-        for group in planned:
+        entries, self._asked = self._entries(held), {}
+        for group in (planned[index] for index in self._frozen):
             for_good = not group.ever_trains
-            for entry in map(entries.__getitem__, group.names):
-                if not group.frozen(step):
-                    _thaw(entry)
-                    # Where the group holds a master copy, the model's own tensor is frozen too.
-                    _thaw(held.get(entry.names[0], entry))
-                    continue
-                # A distributed checkpoint loads no state for what requires no gradient.
-                skip = may_skip and (for_good or not for_a_load)
-                skip = skip and not (self.is_a_copy and entry.tensor.requires_grad)
-                _freeze(entry, skip and _may_skip_backward(entry, for_good))
+            # A distributed checkpoint loads no state for what requires no gradient.
+            skip = may_skip and (for_good or not for_a_load)
+            for name in group.names:
+                safe = skip and _may_skip_backward(entries[name], for_good)
+                self._asked[name] = Hold.SKIP if safe else Hold.ZERO
+        self._asked_of_layers.clear()
+        in_the_plan = {name: entry for name, entry in held.items() if name in era.index_of}
+        layers = layers_with_statistics(self.modules, in_the_plan)
+        for layer, names in layers.items():
+            if era.holds_statistics(names, step):
+                self._asked_of_layers[layer] = Hold.ZERO
+            elif any(name in entries and name not in self._asked for name in names):
+                self._asked_of_layers[layer] = Hold.NONE
+        self._shared = self.claim.settle(entries, layers)
+        # Where a group holds a master copy, the model's own tensor was frozen before it.
+        for name, entry in entries.items():
+            if name in held and held[name] is not entry and name not in self._asked:
+                hold_tensor(held[name], Hold.NONE)
 
     def find_layers(self) -> None:
         """Not while the copy is being made, as the model's may come later."""
         if self.is_a_copy:
-            self.modules = Modules(layers_around(self._groups.named_tensors()))
+            self.modules = self.claim.modules = Modules(layers_around(self._groups.named_tensors()))
             self.is_a_copy, self.due = False, 0
 
     def drop_gradients(self, era: Era, step: int) -> bool:
-        """Also freezes tensors that have taken the place of frozen ones, and then says so."""
-        self._reached_frozen = replaced = False
-        for index in self._frozen:
-            for weight in self._groups.optimizer.param_groups[index]["params"]:
-                if weight.grad is not None:
-                    self._reached_frozen = True
-                    replaced = replaced or not _our_hooks(weight)
-                    weight.grad = None
-        if replaced:
+        """Before an update. Says whether it had to look at the tensors anew."""
+        self.claim.steps += 1
+        if anew := self.claim.is_retired:
+            self.claim.is_retired = False
+            trained = ((n, t) for n, t in self._groups.named_tensors() if n not in self._asked)
+            if missed := [name for name, tensor in trained if is_held(tensor)]:
+                warn(
+                    f"a later plan had frozen {some(missed)}, which misses this update and trains "
+                    "from the next. Bind both plans before either takes a step."
+                )
+        reached = [w for w in self._frozen_tensors() if w.grad is not None] if self._frozen else []
+        self._reached_frozen = bool(reached)
+        # Tensors that took the place of frozen ones are not held yet.
+        if anew := anew or any(not is_held(w) and id(w) not in self._shared for w in reached):
             self.apply(era, step)
-        return replaced
+        for weight in reached:
+            if weight.grad is not None and not is_held(weight):
+                self._hidden.append((weight, weight.grad))
+            weight.grad = None
+        return anew
+
+    def _frozen_tensors(self) -> Iterator[Tensor]:
+        groups = self._groups.optimizer.param_groups
+        return (weight for index in self._frozen for weight in groups[index]["params"])
+
+    def hide_gradients(self) -> None:
+        """Keep `zero_grad` from what another plan trains, unless that plan has yet to begin."""
+        if self._shared and (
+            self.claim.steps <= 1 or any(rival.steps for rival in self.claim.rivals)
+        ):
+            for weight in self._frozen_tensors():
+                if weight.grad is not None and not is_held(weight):
+                    self._hidden.append((weight, weight.grad))
+                    weight.grad = None
+
+    def restore_gradients(self) -> None:
+        while self._hidden:
+            weight, grad = self._hidden.pop()
+            weight.grad = grad
+
+    def skips(self) -> bool:
+        return Hold.SKIP in self._asked.values()
 
     def waits(self) -> bool:
         """Whether a step without gradients counts anyway, so that the count reaches a thaw."""
         all_frozen = len(self._frozen) == len(self._groups.planned)
         return all_frozen or (self._reached_frozen and self.due < math.inf)
 
-    def inspect(self, era: Era) -> None:
+    def check(self, era: Era) -> None:
+        if not may_be_distributed() and not era.request.plan.freeze_stats:
+            return
         held = self.modules.entries()
-        self._left_out = {name: held[name].tensor for name in self._groups.left_out if name in held}
-        self.check_thaws(era)
-
-    def notice_unfreezing(self) -> None:
-        for name, tensor in self._left_out.items():
-            if tensor.requires_grad and tensor.grad is not None and not self._told_of_unfreezing:
-                self._told_of_unfreezing = True
-                warn(
-                    f"{quote(name)} now gets gradients, but it was frozen when the plan was bound "
-                    "and is not trained. Let the plan freeze and thaw it, or pass it to "
-                    "add_param_group with its name."
-                )
-
-    def check_thaws(self, era: Era) -> None:
-        entries = self._entries(self.modules.entries()) if may_be_distributed() else {}
-        to_thaw = (
-            e for n, e in entries.items() if n in era.index_of and era.group_of(n).ever_trains
-        )
+        to_thaw = ((n, e) for n, e in self._entries(held).items() if n in era.index_of)
         if unseen := [
-            e.names[0] for e in to_thaw if e.frozen_by_plan() and not is_sharded(e.tensor)
+            n for n, e in to_thaw if era.group_of(n).ever_trains and ddp_may_have_missed(e)
         ]:
             raise PlanError(
                 f"{some(unseen)} cannot be thawed: a plan froze it before the process group "
@@ -110,51 +147,20 @@ class Freezer:
                 "would drift apart",
                 "Call init_process_group before binding any plan to the model.",
             )
+        if era.request.plan.freeze_stats and not self.is_a_copy:
+            with era.request.plan._located():
+                _check_layers_are_in_reach(self.modules, held)
 
 
-def _zero_gradient(tensor: Tensor) -> None:
-    if tensor.grad is not None:
-        tensor.grad.zero_()
-
-
-def _our_hooks(tensor: Tensor) -> list[int]:
-    """Read off the tensor, so that a later plan can undo what an earlier one did."""
-    hooks = tensor._post_accumulate_grad_hooks or {}
-    return [key for key, hook in hooks.items() if hook is _zero_gradient]
-
-
-def _freeze(entry: NamedTensor, skip_backward: bool) -> None:
-    tensor = entry.tensor
-    if not _our_hooks(tensor):
-        required = tensor.requires_grad
-        tensor.requires_grad_(True)
-        tensor.register_post_accumulate_grad_hook(_zero_gradient)  # type: ignore[no-untyped-call]
-        tensor.requires_grad_(required)
-        _zero_gradient(tensor)
-    if skip_backward:
-        tensor.requires_grad_(False)
-        tensor.grad = None
-        setattr(tensor, FROZEN_BY_PLAN, True)
-        for layer, attribute in entry.holders:
-            vars(layer)[FROZEN_BY_PLAN] = {*vars(layer).get(FROZEN_BY_PLAN, ()), attribute}
-    else:
-        _require_grad(entry)
-
-
-def _thaw(entry: NamedTensor) -> None:
-    for key in _our_hooks(entry.tensor):
-        del entry.tensor._post_accumulate_grad_hooks[key]
-        entry.tensor.grad = None
-    _require_grad(entry)
-
-
-def _require_grad(entry: NamedTensor) -> None:
-    if entry.frozen_by_plan():
-        entry.tensor.requires_grad_(True)
-    vars(entry.tensor).pop(FROZEN_BY_PLAN, None)
-    for layer, attribute in entry.holders:
-        if attribute in vars(layer).get(FROZEN_BY_PLAN, ()):
-            vars(layer)[FROZEN_BY_PLAN] = vars(layer)[FROZEN_BY_PLAN] - {attribute}
+def _check_layers_are_in_reach(modules: Modules, held: Mapping[str, NamedTensor]) -> None:
+    bare = [name for name, entry in held.items() if "norm" in entry.kinds and not entry.holders]
+    if bare:
+        reason = f"needs the layer of {some(bare)}, but only tensors were bound"
+        raise PlanError(reason, "Pass the model, or its modules.", ("freeze_stats",))
+    for layer, names in layers_with_statistics(modules, held).items():
+        if "forward" in vars(layer):
+            reason = f"cannot reach the layer of {some(names)}, whose `forward` was replaced"
+            raise PlanError(reason, "Call eval() on that layer yourself.", ("freeze_stats",))
 
 
 def _may_skip_backward(entry: NamedTensor, for_good: bool) -> bool:
@@ -165,10 +171,7 @@ def _may_skip_backward(entry: NamedTensor, for_good: bool) -> bool:
     return not may_be_distributed() or (for_good and is_sharded(entry.tensor))
 
 
-def _needs_input_gradients(modules: Iterable[nn.Module]) -> bool:
+def _needs_input_gradients(layer: nn.Module) -> bool:
     """Reentrant checkpointing trains a block only if its input requires a gradient."""
-    for layer in (layer for module in modules for layer in module.modules()):
-        for key in ("_gradient_checkpointing_func", "checkpoint_fn"):  # transformers', and torch's
-            if getattr(vars(layer).get(key), "keywords", {}).get("use_reentrant"):
-                return True
-    return False
+    keys = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's
+    return any(getattr(vars(layer).get(k), "keywords", {}).get("use_reentrant") for k in keys)

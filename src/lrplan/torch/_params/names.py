@@ -21,7 +21,7 @@ from lrplan.torch._ranks import is_sharded
 
 NamedModel = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
 
-# Set on a tensor and on its layer, as deepcopy keeps only the second and a bare tensor has none.
+# Set on a tensor and on its layer. Models that the first release saved carry it for good.
 FROZEN_BY_PLAN = "_lrplan_frozen"
 
 
@@ -34,9 +34,13 @@ class NamedTensor:
     kinds: list[str] = field(default_factory=list)
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
 
-    def frozen_by_plan(self) -> bool:
+    def is_marked(self) -> bool:
         marked = any(attribute in vars(m).get(FROZEN_BY_PLAN, ()) for m, attribute in self.holders)
-        return not self.tensor.requires_grad and (marked or hasattr(self.tensor, FROZEN_BY_PLAN))
+        return marked or FROZEN_BY_PLAN in vars(self.tensor)
+
+    def frozen_by_plan(self) -> bool:
+        wanted = getattr(vars(self.tensor).get(FROZEN_BY_PLAN), "wanted", True)
+        return not self.tensor.requires_grad and wanted and self.is_marked()
 
     def param(self) -> Param:
         kind = "embedding" if "embedding" in self.kinds else self.kinds[0]
@@ -101,6 +105,8 @@ def _walk(prefix: str, part: Any) -> Iterator[tuple[str, Tensor, nn.Module | Non
 
 def _wraps(module: nn.Module, segment: str) -> bool:
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    if segment in ("_forward_module", "_original_module"):
+        return type(module).__name__ == "_FabricModule"
     return segment in WRAPPER_SEGMENTS or (parallel and segment == "module")
 
 
@@ -153,6 +159,16 @@ class Modules:
     def parts(self) -> list[tuple[str, nn.Module | Tensor]]:
         held = ((name, p() if isinstance(p, weakref.ref) else p) for name, p in self._parts)
         return [(name, part) for name, part in held if part is not None]
+
+    def walk(self) -> Iterator[tuple[str, Tensor, nn.Module | None, str]]:
+        """Each name with its tensor, layer and attribute. Far quicker than `entries`."""
+        for prefix, part in self.parts():
+            yield from _walk(prefix, part)
+
+    def layers(self) -> Iterator[nn.Module]:
+        return (
+            m for _, part in self.parts() if isinstance(part, nn.Module) for m in part.modules()
+        )
 
     def entries(self) -> dict[str, NamedTensor]:
         """Their parameters as they are now."""
