@@ -5,7 +5,7 @@ PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 OLDEST = .venv-oldest/bin
 
-.PHONY: demo test test-oldest lint wheel benchmarks pictures
+.PHONY: demo test test-oldest test-peers lint wheel benchmarks pictures
 
 demo: .venv/for-demo
 	$(BIN)/python examples/finetune.py
@@ -19,6 +19,9 @@ test-oldest: .venv-oldest/ready
 	$(OLDEST)/pytest -n 2 -rfEs tests/core tests/with_torch tests/trainers
 	$(OLDEST)/pytest -n 2 -rfEs tests/conformance tests/released \
 		-k "not (optax or keras or paddle) or torch-paddle"
+
+test-peers: .venv-peers/ready
+	.venv-peers/bin/pytest -n 2 -rfEs tests/peers
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .
@@ -55,6 +58,13 @@ pictures: .venv/for-tests
 	$(OLDEST)/python -m pip install --quiet --no-compile \
 		--constraint .venv-oldest/bounds.txt --constraint constraints-oldest.txt \
 		--editable ".[transformers,lightning,plot]" hypothesis omegaconf peft pytest pytest-xdist
+	touch $@
+
+.venv-peers/ready: pyproject.toml constraints-peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints-peers.txt \
+		--editable ".[transformers,keras,optax]" --group peers
 	touch $@
 
 .venv-benchmarks/ready: pyproject.toml benchmarks/requirements.txt
