@@ -168,6 +168,11 @@ class Record(BaseModel, metaclass=_OwnHelp):
             raise Immutable(f"`{name}` cannot be set, as plans are immutable", fix)
         super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle lacks the fields that came after it.
+        defaults = {key: field.default for key, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.__dict__ == other.__dict__
 
@@ -216,8 +221,7 @@ class PlainPickle(Record):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release's pickles hold pydantic's state.
         if "keys" not in state:
-            defaults = {key: field.default for key, field in type(self).model_fields.items()}
-            return super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+            return super().__setstate__(state)
         return Record.__init__(self, **state["keys"])
 
 

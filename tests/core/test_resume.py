@@ -100,7 +100,7 @@ def test_a_new_parameter_goes_along_with_the_old_ones():
 def damaged_states():
     yield None, "not the state"
     yield {"state": {}}, "not the state"
-    yield {**state_at(5), "version": 2}, "Upgrade"
+    yield {**state_at(5), "version": 3}, "Upgrade"
     yield {**state_at(5), "step": -1}, "damaged"
     yield {**state_at(5), "step": "5"}, "damaged"
     yield {**state_at(5), "eras": []}, "damaged"
@@ -114,7 +114,6 @@ def damaged_states():
     }.items():
         yield {**state_at(5), "eras": [{**state_at(5)["eras"][0], key: value}]}, "damaged"
     yield state_at(5, LINEAR.replace(optimizer="sgd")), "sgd"
-    yield state_at(5, params={"head.w": (9,)}), "shape"
 
 
 def test_a_state_that_does_not_fit_leaves_the_run_as_it_was():

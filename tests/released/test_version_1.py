@@ -12,6 +12,7 @@ from bindings import BINDINGS
 from helpers import ROOT, close, one_warning, refused
 
 import lrplan
+from lrplan._checkpoints.state import dump, restore
 
 FILES = ROOT / "tests/fixtures/v1"
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -58,7 +59,8 @@ def test_a_scripted_run_goes_as_it_did(binding, algorithm, source):
     found = scripted.after_the_save(bind, algorithm, weights, saved)
     assert_weights(found["weights"], expected, binding)
     assert_told(found, expected)
-    for key in ("state", "table", "explain", "warnings"):
+    assert found["state"] == dump(restore(expected["state"]))
+    for key in ("table", "explain", "warnings"):
         assert found[key] == expected[key]
 
 

@@ -1,6 +1,6 @@
 """A timeline as plain JSON data, and back. docs/checkpoint-format.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -9,6 +9,7 @@ from lrplan._errors import PlanError, quote
 from lrplan._history.plateau import PlateauState
 from lrplan._history.timeline import Timeline
 from lrplan._parameters.param import Model, Param
+from lrplan._plan.options import OnLoad
 from lrplan._plan.plan import plan_of_keys
 from lrplan._rates.checks import check
 from lrplan._rates.era import Adjustment, Era
@@ -20,14 +21,16 @@ from lrplan._schedules.clock import Clock, Units
 from lrplan._schedules.lengths import parse_total
 from lrplan._updates.trust import TrustRatio
 
-VERSION = 1
+VERSION = 2
 
 
 def dump(timeline: Timeline) -> dict[str, Any]:
     models: list[Model] = []
+    eras = []
     for era in timeline.eras:
-        if era.model not in models:
+        if not models or (era.model is not models[-1] and era.model != models[-1]):
             models.append(era.model)
+        eras.append(_dump_era(era, len(models) - 1))
     return {
         "format": "lrplan",
         "version": VERSION,
@@ -37,8 +40,15 @@ def dump(timeline: Timeline) -> dict[str, Any]:
         "merged": timeline.merged,
         "plateau": list(timeline.plateau),
         "models": [_dump_model(model) for model in models],
-        "eras": [_dump_era(era, models.index(era.model)) for era in timeline.eras],
+        "paces": [[since, spell(units)] for since, units in timeline.eras[0].clock.unit_sizes],
+        "eras": eras,
+        **_those_set(on_load=spell(timeline.on_load)),
     }
+
+
+def _those_set(**optional: Any) -> dict[str, Any]:
+    """An optional key is left out where it is empty, and its stored class gives the default."""
+    return {key: value for key, value in optional.items() if value}
 
 
 def dump_request(request: Request) -> dict[str, Any]:
@@ -58,7 +68,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
         "decays": dict(model.decays),
         "variants": dict(model.option_sets),
         "multipliers": dict(model.multipliers),
-        **({"rates": dict(model.rates)} if model.rates else {}),
+        **_those_set(rates=dict(model.rates)),
     }
 
 
@@ -71,7 +81,6 @@ def _dump_era(era: Era, model: int) -> dict[str, Any]:
         **dump_request(era.request),
         "step": era.step,
         "model": model,
-        "paces": [[since, spell(units)] for since, units in era.clock.unit_sizes],
         "origin": era.origin,
         "restarted": era.restarted,
         "blend": list(era.blend),
@@ -80,13 +89,28 @@ def _dump_era(era: Era, model: int) -> dict[str, Any]:
         "members": [era.index_of[param.name] for param in era.model.params],
         "adjustments": spell(era.adjustments),
         "event": era.event and {**era.event, "changes": list(era.event["changes"])},
+        **_those_set(rename=dict(era.rename)),
     }
 
 
+# The keys of a group for the first fields of Settings, and for those of GroupSchedule. A later
+# field of Settings is stored under its own name, where it is set: declare it in `_Group`.
+_SETTINGS = ["peak", "schedule", "decay", "decay_schedule", "thaw", "by_user", "trust", "name"]
+_SETTINGS += ["variant"]
+_LATER_SETTINGS = Settings._fields[len(_SETTINGS) :]
+_SCHEDULE = ("begins", "fit", "blend_from")
+
+
 def dump_group(label: str, schedule: tuple[Any, ...], base: float) -> dict[str, Any]:
-    values = spell([label, *schedule[0][:9], *schedule[1:], base, *schedule[0][9:]])
-    pairs = enumerate(zip(_Group.model_fields, values, strict=False))
-    return {key: value for place, (key, value) in pairs if value or place < 14}
+    settings, *rest = spell(schedule)
+    later = dict(zip(_LATER_SETTINGS, settings[len(_SETTINGS) :], strict=False))
+    return {
+        "label": label,
+        **dict(zip(_SETTINGS, settings, strict=False)),
+        **dict(zip(_SCHEDULE, rest, strict=True)),
+        "base": base,
+        **_those_set(**later),
+    }
 
 
 _Step = Annotated[StrictInt, Field(ge=0)]
@@ -128,8 +152,6 @@ class _Model(_Stored):
 
 
 class _Group(_Stored):
-    """The saved keys. Between label and base lie the fields of Settings, then GroupSchedule's."""
-
     label: str
     peak: _Amount
     schedule: _RuleIndex
@@ -148,8 +170,7 @@ class _Group(_Stored):
     warms_up: bool = False
 
     def restored(self, era: Era) -> Group:
-        values = list(self.__dict__.values())
-        settings = Settings(*values[1:10], *values[14:])
+        settings = Settings(*(getattr(self, key) for key in (*_SETTINGS, *_LATER_SETTINGS)))
         settings = settings._replace(trust=self.trust and TrustRatio(*self.trust))
         schedule = GroupSchedule(settings, self.begins, self.fit, self.blend_from)
         return Group(self.label, [], era.optimizer, schedule, self.base, self.base)
@@ -164,7 +185,6 @@ class _Event(_Stored):
 class _Era(StoredRequest):
     step: _Step
     model: _Step
-    paces: Annotated[list[tuple[_Step, dict[str, float]]], Field(min_length=1)]
     origin: _Step
     restarted: bool
     blend: tuple[_Step, _Step]
@@ -181,12 +201,13 @@ class _Era(StoredRequest):
         ]
     ]
     event: _Event | None
+    rename: dict[str, str] = {}
 
-    def restored_with(self, models: list[Model]) -> Era:
-        clock = Clock(tuple((since, Units(**units)) for since, units in self.paces))
-        era = Era(
-            self.restored(), models[self.model], clock, self.step, self.origin, self.restarted
-        )
+    def restored_with(self, models: list[Model], before: Clock) -> Era:
+        request = self.restored()
+        clock = before.changed(self.step, request.units)
+        era = Era(request, models[self.model], clock, self.step, self.origin, self.restarted)
+        era.rename = self.rename
         era.blend, era.event = self.blend, self.event.model_dump() if self.event else None
         era.groups = [group.restored(era) for group in self.groups]
         for param, index in zip(era.model.params, self.members, strict=True):
@@ -202,14 +223,16 @@ class _Era(StoredRequest):
 
 class _Timeline(_Stored):
     format: Literal["lrplan"]
-    version: Literal[1]
+    version: Literal[2]
     step: _Step
     given: StoredRequest
     horizon: _Step
     merged: _Step
     plateau: tuple[float | None, _Step, _Step, _Factor]
     models: list[_Model]
+    paces: Annotated[list[tuple[_Step, dict[str, float]]], Field(min_length=1)]
     eras: Annotated[list[_Era], Field(min_length=1)]
+    on_load: dict[str, Any] | None = None
 
     def restored(self) -> Timeline:
         steps = [s for era in self.eras for s in (era.step, *(row[0] for row in era.adjustments))]
@@ -218,9 +241,21 @@ class _Timeline(_Stored):
         if not self.eras[0].step <= self.horizon <= self.step:
             raise ValueError("its history has a gap")
         models = [model.restored() for model in self.models]
-        eras = [era.restored_with(models) for era in self.eras]
-        plateau = PlateauState(*self.plateau)
-        return Timeline(eras, self.given.restored(), self.step, self.horizon, self.merged, plateau)
+        clock = Clock(tuple((since, Units(**units)) for since, units in self.paces))
+        eras: list[Era] = []
+        for era in self.eras:
+            eras.append(era.restored_with(models, eras[-1].clock if eras else clock))
+        timeline = Timeline(eras, self.given.restored(), self.step, self.horizon, self.merged)
+        timeline.plateau = PlateauState(*self.plateau)
+        timeline.on_load = OnLoad(**self.on_load) if self.on_load else None
+        return timeline
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each era listed all the sizes that the units had had. Those of the later ones follow."""
+    eras = [dict(era) for era in state["eras"]]
+    paces = [era.pop("paces") for era in eras]
+    return {**state, "version": 2, "paces": paces[0], "eras": eras}
 
 
 def check_version(state: Any) -> None:
@@ -240,6 +275,8 @@ def check_version(state: Any) -> None:
 def restore(state: Any) -> Timeline:
     check_version(state)
     try:
+        if state.get("version") == 1:
+            state = _from_version_1(state)
         return _Timeline.model_validate(dict(state)).restored()
     except ValidationError as error:
         detail = error.errors()[0]
@@ -248,6 +285,16 @@ def restore(state: Any) -> Timeline:
         raise PlanError(f"the saved plan cannot be read: {error}") from None
     except (ValueError, LookupError, TypeError) as error:
         raise damaged(str(error)) from error
+
+
+def misfit(name: str, key: str, found: Sequence[int] | None, wanted: Sequence[int]) -> PlanError:
+    """For a saved moment, `key`, whose shape is not that which today's parameter needs."""
+    return PlanError(
+        f"the saved {key} of {quote(name)} has the shape {found and tuple(found)}, but the "
+        f"parameter needs {tuple(wanted)}",
+        f"If the model was edited, give it fresh moments: `on_load: {{reset: [{quote(name)}]}}`. "
+        "An entry of `on_load.reset` acts once, so one that was used needs another spelling.",
+    )
 
 
 def damaged(detail: str) -> PlanError:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from lrplan._errors import some
+from lrplan._history.edits import Edit, renamed
+from lrplan._history.takeover import former_names
 from lrplan._parameters.names import summary
 from lrplan._rates.era import Era
 from lrplan._rates.request import Request
@@ -36,13 +38,15 @@ def _rule_differences(old: Request, new: Request) -> list[str]:
 
 
 def parameter_differences(old: Era, new: Era) -> list[str]:
-    before, after = old.model.by_name, new.model.by_name
-    pairs = [(before[p.name], p) for p in new.model.params if p.name in before]
+    former, after = former_names(old, new), new.model.by_name
+    pairs = [(old.model.by_name[was], after[name]) for name, was in former.items()]
     sorts = {
         "new parameters, which start fresh": [
-            p.name for p in new.model.params if p.name not in before
+            p.name for p in new.model.params if p.name not in former
         ],
-        "dropped parameters": [p.name for p in old.model.params if p.name not in after],
+        "dropped parameters": [
+            p.name for p in old.model.params if renamed(p.name, new.rename) not in after
+        ],
         "now frozen outside the plan": [p.name for was, p in pairs if p.frozen and not was.frozen],
         "no longer frozen outside the plan": [p.name for was, p in pairs if was.frozen > p.frozen],
         "now of another kind": [p.name for was, p in pairs if p.kind != was.kind],
@@ -54,9 +58,10 @@ def rate_differences(old: Era, new: Era, step: int) -> dict[tuple[str, str], lis
     """The parameters whose rate or decay differs at `step`, by what they had and what they get."""
     changes = defaultdict(list)
     before, after = _described(old, step), _described(new, step)
+    former = former_names(old, new)
     for name, index in new.index_of.items():
-        if was := old.model.by_name.get(name):
-            had, gets = before[old.index_of[was.name]], after[index]
+        if was := former.get(name):
+            had, gets = before[old.index_of[was]], after[index]
             if had != gets:
                 shown = 1 if had[1] == gets[1] or "frozen" in (had[0], gets[0]) else 2
                 changes[", ".join(had[:shown]), ", ".join(gets[:shown])].append(name)
@@ -94,9 +99,10 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     return "\n  ".join(line if len(line) <= 300 else f"{line[:297]}..." for line in lines)
 
 
-def adopted(era: Era, step: int, had: Mapping[str, float | None], most: int = 6) -> str:
+def adopted(era: Era, step: int, had: Mapping[str, float | None], edit: Edit, most: int = 6) -> str:
     """The same for a run that began without lrplan, whose parameters had the rates `had`."""
-    lines = [f"the plan takes over a run at update {step:,}"]
+    lines = [f"the plan takes over a run at update {step:,}", *edit.changes]
+    had = {renamed(name, edit.rename): rate for name, rate in had.items()}
     if fresh := [
         p.name for p in era.model.params if not p.frozen and had.keys().isdisjoint(p._names)
     ]:

@@ -9,7 +9,7 @@ from lrplan._plan.options import Plateau
 
 
 class PlateauState(NamedTuple):
-    best: float | None = None
+    best: float | None = None  # or the last, if that is what the plan compares with
     waited: int = 0  # observations since the best one
     cooling: int = 0  # observations left that do not count
     scale: float = 1.0  # the product of the cuts so far
@@ -21,6 +21,8 @@ class PlateauState(NamedTuple):
             best, waited = metric, 0
         else:
             waited += 1
+            if options.against == "last" and math.isfinite(metric):
+                best = metric
         if cooling:
             cooling, waited = cooling - 1, 0
         if waited > options.patience:

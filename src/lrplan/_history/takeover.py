@@ -1,9 +1,10 @@
 """How a plan begins a run, or takes over one that is under way."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from lrplan._errors import PlanError, quote, within
+from lrplan._history.edits import renamed
 from lrplan._parameters.param import Model
 from lrplan._rates.checks import check
 from lrplan._rates.era import Era
@@ -20,9 +21,11 @@ def first_era(request: Request, model: Model) -> Era:
     return era
 
 
-def next_era(old: Era, step: int, request: Request, model: Model, mode: str | None) -> Era:
+def next_era(
+    old: Era, step: int, request: Request, model: Model, mode: str | None, rename: Mapping[str, str]
+) -> Era:
     """The era that follows at `step`. Without a mode, only the parameters are new."""
-    era = Era(request, model, old.clock.changed(step, request.units), step)
+    era = Era(request, model, old.clock.changed(step, request.units), step, rename=rename)
     same_curves = request.plan_keys() == old.request.plan_keys()
     era.origin = step if mode == "restart" else old.origin
     era.restarted = mode == "restart" or (old.restarted and same_curves)
@@ -41,6 +44,12 @@ def next_era(old: Era, step: int, request: Request, model: Model, mode: str | No
         handover = _Handover(old, era, mode)
         _fill(era, handover.carry, handover.former)
     return era
+
+
+def former_names(old: Era, new: Era) -> dict[str, str]:
+    """The first name that each parameter had, if it was there."""
+    had = {renamed(name, new.rename): param.name for name, param in old.model.by_name.items()}
+    return {param.name: had[param.name] for param in new.model.params if param.name in had}
 
 
 def mode_for(old: Era, request: Request) -> str:
@@ -91,10 +100,10 @@ class _Handover:
 
     def __init__(self, old: Era, new: Era, mode: str | None) -> None:
         self._old, self._new, self._mode = old, new, mode
+        self._former = {name: old.index_of[was] for name, was in former_names(old, new).items()}
 
     def former(self, name: str) -> int | None:
-        param = self._old.model.by_name.get(name)
-        return None if param is None else self._old.index_of[param.name]
+        return self._former.get(name)
 
     def carry(self, settings: Settings, name: str) -> tuple[GroupSchedule, float]:
         old, new, step, index = self._old, self._new, self._new.step, self.former(name)
@@ -129,7 +138,7 @@ class _Handover:
     def _newcomer(self, settings: Settings) -> GroupSchedule:
         """A new parameter goes along with old ones that have its settings."""
         for name, resolution in self._new.resolutions.items():
-            if resolution.settings == settings and name in self._old.index_of:
+            if resolution.settings == settings and name in self._former:
                 return self.carry(settings, name)[0]
         return GroupSchedule(settings, _start(self._new, settings))
 

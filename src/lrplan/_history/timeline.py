@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from lrplan._errors import PlanError, quote
+from lrplan._errors import PlanError
 from lrplan._history.differences import parameter_differences, plan_differences, report
+from lrplan._history.edits import Edit, renamed
 from lrplan._history.plateau import PlateauState
 from lrplan._history.takeover import mode_for, next_era
 from lrplan._parameters.param import Model
+from lrplan._plan.options import OnLoad
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.request import Request
 
 MAX_ADJUSTMENTS = 1_000
+_NO_EDIT = Edit()
 
 
 class Change(NamedTuple):
@@ -22,6 +27,15 @@ class Change(NamedTuple):
 
     timeline: Timeline
     warning: str = ""
+
+    def owner(self, saved_name: str) -> str | None:
+        """After a load, the first name of the parameter that gets what was saved under a name.
+
+        None if it was dropped, is frozen by the user, or is reset.
+        """
+        edit = self.timeline.edit
+        param = self.timeline.era.model.by_name.get(renamed(saved_name, edit.rename))
+        return None if param is None or param.frozen or param.name in edit.reset else param.name
 
 
 @dataclass
@@ -32,6 +46,8 @@ class Timeline:
     known_from: int = 0  # rates before it are forgotten
     merged: int = 0  # how many entries of the history went with them
     plateau: PlateauState = field(default_factory=PlateauState)
+    on_load: OnLoad | None = None  # the entries that the run began under, or was last loaded under
+    edit: Edit = _NO_EDIT  # what they did at that load; it is not saved
 
     @property
     def era(self) -> Era:
@@ -45,6 +61,14 @@ class Timeline:
                 f"Ask for update {self.known_from:,} or later, or log `run.rates()` as you train.",
             )
         return self.eras[bisect.bisect_right(self.eras, step, key=lambda era: era.step) - 1]
+
+    def names_since(self, past: Era) -> dict[str, str]:
+        """If `on_load` has renamed anything since an era: its names, under today's."""
+        later = itertools.takewhile(lambda era: era is not past, reversed(self.eras))
+        renames = [era.rename for era in later if era.rename][::-1]
+        if not renames:
+            return {}
+        return {functools.reduce(renamed, renames, name): name for name in past.model.by_name}
 
     def adjust(self, adjustment: Adjustment) -> None:
         self.era.adjust(adjustment)
@@ -81,32 +105,35 @@ class Timeline:
             entries += map(_entry, era.adjustments)
         return sorted(entries, key=lambda entry: entry["step"])
 
-    def changed(self, request: Request, model: Model, cause: str, mode: str | None) -> Timeline:
+    def changed(
+        self, request: Request, model: Model, cause: str, mode: str | None, edit: Edit = _NO_EDIT
+    ) -> Timeline:
         """The timeline after a change now. This one stays as it is."""
         old = self.era
-        new = next_era(old, self.step, request, model, mode)
+        new = next_era(old, self.step, request, model, mode, edit.rename)
         _check_moments_fit(old, new)
-        changes = plan_differences(old.request, request) + parameter_differences(old, new)
+        changes = plan_differences(old.request, request)
+        changes += [*edit.changes, *parameter_differences(old, new)]
         new.event = {"cause": cause, "on_change": mode, "changes": changes}
         plateau = self.plateau
         if new.overall != old.overall:
             plateau = plateau._replace(scale=1.0)
-        before, after = (
-            getattr(each.plan.plateau, "mode", None) for each in (old.request, request)
-        )
-        if before != after:
+        before, after = (each.plan.plateau for each in (old.request, request))
+        if not (before and after) or (before.mode, before.against) != (after.mode, after.against):
             plateau = PlateauState(scale=plateau.scale)
         return replace(self, eras=[*self.eras, new], plateau=plateau)
 
-    def given_anew(self, request: Request, model: Model, cause: str) -> Change:
+    def given_anew(
+        self, request: Request, model: Model, cause: str, edit: Edit = _NO_EDIT
+    ) -> Change:
         """The resume rule: the timeline under the plan in hand, and what to tell the user."""
         old = self.era
         known = [each for each in (old.request, self.given) if each.asks_the_same(request, model)]
         if not known:
-            timeline = self.changed(request, model, cause, mode_for(old, request))
+            timeline = self.changed(request, model, cause, mode_for(old, request), edit)
             return Change(timeline, report(old, timeline.era))
-        timeline = self.changed(old.request, model, cause, None)
-        if _same_settings(old, timeline.era):
+        timeline = self.changed(old.request, model, cause, None, edit)
+        if not edit.changes and _same_settings(old, timeline.era):
             # With today's order of the parameters, which is that of an Optax state's rows.
             timeline, notes = replace(self, eras=[*self.eras[:-1], old.replaced(model=model)]), []
         else:
@@ -139,13 +166,6 @@ def _check_moments_fit(old: Era, new: Era) -> None:
             "Keep the optimizer. Or build the new one, load no state into it, and call "
             "`run.advance(n)` with the number of updates that are done.",
         )
-    for param in new.model.params:
-        was = old.model.by_name.get(param.name)
-        if was and was.shape != param.shape and not (was.frozen or param.frozen):
-            raise PlanError(
-                f"{quote(param.name)} had the shape {was.shape}, and now has {param.shape}",
-                "Its saved state does not fit. Give a replaced layer a new name: it starts fresh.",
-            )
 
 
 def _entry(adjustment: Adjustment) -> dict[str, Any]:

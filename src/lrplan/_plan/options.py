@@ -1,4 +1,4 @@
-"""The small records inside a plan: trust, layer decay and plateau."""
+"""The small records inside a plan: trust, layer decay, plateau and on_load."""
 
 import math
 from collections.abc import Callable
@@ -79,6 +79,8 @@ class Plateau(Record):
             value.
         cooldown: How many observations after a cut do not count against `patience`.
         min_scale: The floor of all cuts together, as a share of the planned rate.
+        against: What an observation must improve on: the `best` so far, or the `last` one, which
+            is NewBob's rule.
     """
 
     factor: Annotated[Positive, Field(lt=1)] = 0.1
@@ -87,8 +89,49 @@ class Plateau(Record):
     threshold: NonNegative = 1e-4
     cooldown: Count = 0
     min_scale: Annotated[NonNegative, Field(le=1)] = 0.0
+    against: Annotated[Literal["best", "last"], ANY_CASE] = "best"
 
     _advice = {"min_lr": "Write `min_scale`: the lowest share of the planned rate."}
+
+
+class Renames(tuple[tuple[str, str], ...]):
+    """Pairs of an old name and a new one."""
+
+    def _spelled(self) -> Any:
+        return dict(self)
+
+
+def _parse_renames(value: object) -> Renames:
+    if not isinstance(value, dict):
+        raise PlanError(f"{quote(value)} is not allowed", "Write it like {old_name: new_name}.")
+    pairs = {old: str(new) if type(new) is int else new for old, new in value.items()}
+    for name in (*pairs, *pairs.values()):
+        if not isinstance(name, str) or (name and not all(name.split("."))):
+            raise PlanError(
+                f"{quote(name)} is not the beginning of a name",
+                'Write whole segments, like "encoder.layers", or "" for the root of the model.',
+            )
+    return Renames(sorted(pairs.items()))
+
+
+_RENAMES = {"type": "object", "additionalProperties": {"type": ["string", "integer"]}}
+
+
+class OnLoad(Record):
+    """For a model that was edited between the save and the load.
+
+    Each entry acts once: not on a checkpoint that was saved under it.
+
+    Args:
+        rename: The leading segments of saved names, each with today's. The longest that fits wins.
+        reset: Patterns, in today's names, for parameters that get fresh moments, whatever their
+            saved shape.
+    """
+
+    rename: Annotated[Renames, ParsedBy(_parse_renames, _RENAMES, "dict")] = Field(
+        Renames(), description="The leading segments of saved names, each with today's."
+    )
+    reset: Patterns | None = Field(None, description="Patterns for what gets fresh moments.")
 
 
 def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[object], object]:

@@ -15,7 +15,7 @@ from pydantic import Field, PrivateAttr
 from lrplan._errors import PlanError, quote, warn, within
 from lrplan._plan.files import PlanFile, write
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
-from lrplan._plan.options import ANY_CASE, LayerDecaySpec, PlateauSpec, TrustSpec
+from lrplan._plan.options import ANY_CASE, LayerDecaySpec, OnLoad, PlateauSpec, TrustSpec
 from lrplan._plan.rule import SELECTORS, Rule
 from lrplan._plan.thaw import ThawSpec
 from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
@@ -53,7 +53,8 @@ class Plan(PlainPickle):
         rules: Settings for some of the parameters. Each setting of a parameter comes from the first
             rule that selects the parameter and has that setting.
         plateau: Whether all rates are cut when the metric given to `run.observe` stops improving.
-            Or its options: `factor`, `patience`, `mode`, `threshold`, `cooldown` and `min_scale`.
+            Or its options: `factor`, `patience`, `mode`, `threshold`, `cooldown`, `min_scale` and
+            `against`.
         thaw: Gradual unfreezing: the length between the thaws of two depths, from the head down. Or
             its options: `every` and `warmup`.
         freeze_stats: Whether a normalisation layer whose parameters are all frozen uses its running
@@ -63,6 +64,8 @@ class Plan(PlainPickle):
             `restart` begins it again in what is left of `total`.
         blend: The length over which, after a change, rates move in a straight line from where they
             were to this plan's.
+        on_load: For a model that was edited since its checkpoint was saved: `rename` maps saved
+            names to today's, and `reset` lists patterns for parameters that get fresh moments.
 
     Raises:
         PlanError: If a key is unknown, a value is invalid, or two values do not go together.
@@ -86,6 +89,7 @@ class Plan(PlainPickle):
     freeze_stats: bool = False
     on_change: Annotated[Literal["follow", "continue", "restart"], ANY_CASE] = "follow"
     blend: Length = Span(Fraction(0))
+    on_load: OnLoad | None = None
 
     _file: PlanFile | None = PrivateAttr(None)
     _advice = {

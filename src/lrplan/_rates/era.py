@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Era:
     groups: list[Group] = field(default_factory=list)
     adjustments: list[Adjustment] = field(default_factory=list)
     event: dict[str, Any] | None = None  # the change that began it, as the history shows it
+    rename: Mapping[str, str] = field(default_factory=dict)  # by `on_load`, as it began
 
     def __post_init__(self) -> None:
         self._selections: dict[Match, frozenset[int]] = {}

@@ -14,6 +14,7 @@ from lrplan._schedules.lengths import Span, parse_total
 
 TotalLike = int | float | str | None
 _HANDOVER = ("on_change", "blend")
+_NOT_COMPARED = ("total", "on_load", *_HANDOVER)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Request:
 
     def plan_keys(self) -> dict[str, Any]:
         """The plan without its length, and without how it takes over."""
-        keys = {k: v for k, v in self.plan.__dict__.items() if k not in ("total", *_HANDOVER)}
+        keys = {k: v for k, v in self.plan.__dict__.items() if k not in _NOT_COMPARED}
         return {**keys, "lr": None} if isinstance(self.plan, PlanWithoutLr) else keys
 
     def asks_the_same(self, other: Request, model: Model) -> bool:

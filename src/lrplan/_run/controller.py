@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from lrplan._checkpoints import state
 from lrplan._errors import PlanChanged, PlanError, warn
 from lrplan._history.differences import adopted, report
+from lrplan._history.edits import Edit, edit_of, joined
 from lrplan._history.takeover import first_era, mode_for
 from lrplan._history.timeline import Change, Timeline
 from lrplan._parameters.param import Model
 from lrplan._plan.files import PlanFile
+from lrplan._plan.options import OnLoad
 from lrplan._plan.plan import load_with
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.idle import warn_of_idle_settings
@@ -35,7 +37,7 @@ class Controller:
     def start(cls, request: Request, model: Model, step: int = 0) -> Controller:
         era = first_era(request, model)
         warn_of_idle_settings(era)
-        return cls(Timeline([era], request, step))
+        return cls(Timeline([era], request, step, on_load=request.plan.on_load))
 
     @property
     def era(self) -> Era:
@@ -78,19 +80,34 @@ class Controller:
 
     def resumed(self, saved: Timeline) -> Change:
         """The run after loading `saved`."""
-        timeline, warning = saved.given_anew(self.request, self.era.model, "resume")
-        return Change(replace(timeline, given=self._timeline.given), warning)
+        edit = self._edit(saved.on_load, saved.era.model.by_name)
+        timeline, warning = saved.given_anew(self.request, self.era.model, "resume", edit)
+        return Change(self._loaded(timeline, edit), warning)
 
     def followed(self, saved: Timeline, since: int) -> Change:
         """The same, if this plan made the updates from `since` on, and `saved` missed that."""
+        edit = self._edit(saved.on_load, saved.era.model.by_name)
         plain = replace(self.request, plan=self.request.plan.replace(blend=None))
-        new = replace(saved, step=since).changed(plain, self.era.model, "resume", "follow")
-        return Change(replace(new, step=saved.step, given=self.request), report(saved.era, new.era))
+        new = replace(saved, step=since).changed(plain, self.era.model, "resume", "follow", edit)
+        timeline = replace(self._loaded(new, edit), step=saved.step, given=self.request)
+        return Change(timeline, report(saved.era, new.era))
 
     def started_at(self, step: int, had: Mapping[str, float | None]) -> Change:
         """The run after `step` updates without lrplan, in which parameters had these rates."""
         era = first_era(self.request, self.era.model)
-        return Change(Timeline([era], self._timeline.given, step), adopted(era, step, had))
+        edit = self._edit(None, had) if had else Edit()
+        timeline = self._loaded(Timeline([era], self.request, step), edit)
+        return Change(timeline, adopted(era, step, had, edit))
+
+    def _on_load(self) -> OnLoad | None:
+        return joined(self._timeline.on_load, self.request.plan.on_load)
+
+    def _edit(self, saved_under: OnLoad | None, saved: Collection[str]) -> Edit:
+        with self.request.plan._located():
+            return edit_of(self._on_load(), saved_under, saved, self.era.model)
+
+    def _loaded(self, timeline: Timeline, edit: Edit) -> Timeline:
+        return replace(timeline, given=self._timeline.given, on_load=self._on_load(), edit=edit)
 
     def with_model(self, model: Model) -> Change:
         """The run under the same plan with other parameters."""
@@ -112,6 +129,8 @@ class Controller:
             self.request = request
             if request.plan != in_force.plan:
                 warn_of_idle_settings(self.era)
+        elif request.plan.on_load != in_force.plan.on_load:
+            self.request = request
 
     def take_up_edit(self, file: PlanFile, defaults: Mapping[str, Any]) -> None:
         """Follow an edit of the plan file, or say why not."""

@@ -1,14 +1,15 @@
 """The run: a plan bound to a model's parameters and to a count of updates."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lrplan._checkpoints import old_pickles
 from lrplan._checkpoints.state import dump, restore
-from lrplan._errors import PlanError, quote, within
+from lrplan._errors import PlanError, quote, some, within
 from lrplan._parameters.param import Model, Param
-from lrplan._parameters.patterns import parse_pattern
+from lrplan._parameters.patterns import parse_pattern, select
 from lrplan._plan.plan import Plan, PlanSource
 from lrplan._rates.era import Adjustment, Era, Match
 from lrplan._rates.request import Request, TotalLike
@@ -151,7 +152,23 @@ class Run:
         """
         from lrplan._display.explain import explain
 
-        return explain(*self._era_at(step), name)
+        era, step = self._era_at(step)
+        then = self._as_then(era, name)
+        if len(then) > 1:
+            raise PlanError(f"{quote(name)} selects {some(then)}", "Name one parameter.")
+        return explain(era, step, then[0])
+
+    def _as_then(self, era: Era, name: str) -> tuple[str, ...]:
+        """A name or a pattern of today's, as a past era knows it."""
+        today = self._controller.timeline().names_since(era)
+        pattern = name if isinstance(name, str) and name in era.model.by_name else None
+        if isinstance(name, str) and name in today:
+            return (era.model.by_name[today[name]].name,)
+        if today and not pattern:
+            with contextlib.suppress(PlanError):  # it may be in the names of that time
+                selected = select([parse_pattern(name)], today)
+                return tuple(dict.fromkeys(era.model.by_name[today[n]].name for n in selected))
+        return (pattern or parse_pattern(name),)
 
     def _era_at(self, step: int | None) -> tuple[Era, int]:
         timeline = self._controller.timeline()
@@ -162,9 +179,9 @@ class Run:
         self, quantity: Callable[..., float], plural: str, name: str, step: int | None
     ) -> float:
         era, step = self._era_at(step)
-        if isinstance(name, str) and name in era.model.by_name:
-            return float(quantity(era, era.index_of[era.model.by_name[name].name], step))
-        match = (parse_pattern(name),)
+        match = self._as_then(era, name)
+        if len(match) == 1 and (param := era.model.by_name.get(match[0])):
+            return float(quantity(era, era.index_of[param.name], step))
         values = {quantity(era, index, step): index for index in era.selection(match)}
         if not math.isclose(min(values), max(values), rel_tol=1e-12):
             selected = era.selected(match)

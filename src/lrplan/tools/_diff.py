@@ -15,6 +15,7 @@ from lrplan._run import (
     TotalLike,
     Units,
     controller_of,
+    former_names,
     plan_differences,
 )
 from lrplan._schedules.maths import whole_step
@@ -130,9 +131,8 @@ def diff(
 def _between(old: Timeline, new: Timeline, step: int) -> Difference:
     before, after = old.era.next_rates(step), new.era.next_rates(step)
     pairs = {
-        name: (before[old.era.index_of[name]], after[index])
-        for name, index in new.era.index_of.items()
-        if name in old.era.index_of
+        name: (before[old.era.index_of[was]], after[new.era.index_of[name]])
+        for name, was in former_names(old.era, new.era).items()
     }
     rates = {name: pair for name, pair in pairs.items() if not math.isclose(*pair, rel_tol=1e-12)}
     remark = "" if rates else f"\nNo rate differs at update {step:,}."
