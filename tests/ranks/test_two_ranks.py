@@ -37,7 +37,7 @@ JOBS = [
 
 
 def on_two_ranks(folder, names):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT / 'tests'}"}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "ranks.rank", folder, rank, *names], env=environment
