@@ -1,9 +1,21 @@
+import json
 import math
+import re
 
 import pytest
-from helpers import blocks, close, refused, shapes
+from helpers import blocks, close, one_warning, refused, saved, shapes
+from hypothesis import given
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
-from lrplan import Param, Run
+from lrplan import Param, Plan, PlanError, Run
+from lrplan._parameters import depth
+from lrplan._parameters.param import Model
+from lrplan._parameters.roles import roles
+
+SEGMENTS = """0 1 2 blocks layer1 layer2 stages encoder decoder down1 down2 up1 up2 mid stem embed
+    backbone head norm attn fc block_1_a block_2_a"""
+SEGMENTS = SEGMENTS.split()
 
 
 def exponents(params, **options):
@@ -122,3 +134,133 @@ def test_a_tied_parameter_takes_its_lowest_scale():
         Param("head.weight", (4, 4), aliases=["embed.weight"]),
     ]
     assert exponents(params)[-1] == 3
+
+
+def layers(*names):
+    return [f"{name}.weight" for name in names]
+
+
+def pairs(count, prefix):
+    """Blocks of two layers each."""
+    return layers(*(f"{prefix}.{i}.{part}" for i in range(count) for part in ("fc1", "fc2")))
+
+
+def offered(params, **options):
+    """Each `layer_decay` that the refusal offers, without its factor."""
+    with pytest.raises(PlanError) as refusal:
+        exponents(params, **options)
+    found = re.findall(r"`layer_decay: \{factor: 0.75, (.*?)\}`", str(refusal.value))
+    return [YAML(typ="safe").load(f"{{{keys}}}") for keys in found]
+
+
+def test_a_stems_and_a_necks_numbered_layers_are_no_depth():
+    stem, neck = layers("stem.0.conv", "stem.1.conv", "stem.2.conv"), pairs(2, "fpn.inner_blocks")
+    assert exponents([*stem, *pairs(2, "blocks"), *neck]) == [3] * 3 + [2, 2, 1, 1] + [0] * 4
+    upsamplers = layers("fpn1.0", "fpn1.3", "fpn2.0")
+    assert exponents([*layers("patch_embed"), *blocks(2), *upsamplers]) == [3, 2, 2, 1, 1, 0, 0, 0]
+
+
+def test_what_a_backbone_feeds_is_its_head():
+    names = [*pairs(2, "encoder.layers"), *layers("backbone.stem"), *pairs(2, "backbone.layers")]
+    assert exponents(names) == [0] * 4 + [3, 2, 2, 1, 1]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_unet_is_one_tower_wherever_its_middle_is_listed(ordered):
+    halves = [f"{half}_blocks.{i}.conv" for half in ("down", "up") for i in range(2)]
+    names = layers("conv_in", *halves, "mid_block.conv", "conv_out")
+    model = Model(tuple(Param(name, (4, 4)) for name in names), ordered)
+    assert depth.exponents(model) == dict(zip(names, [5, 4, 3, 2, 1, 3, 0], strict=True))
+
+
+def test_blocks_may_be_numbered_inside_a_segment():
+    parts = [f"conv{s}_block{b}_{p}_conv" for s, b in ((2, 1), (2, 2), (3, 1)) for p in (1, 2)]
+    assert exponents(layers("conv1_conv", *parts, "probs")) == [4, 3, 3, 2, 2, 1, 1, 0]
+
+
+def test_stacks_with_inputs_of_their_own_are_towers():
+    left, right = ([f"{side}.embed.weight", *pairs(2, f"{side}.h")] for side in ("left", "right"))
+    assert exponents([*left, *right]) == [3, 2, 2, 1, 1] * 2
+
+
+def test_stacks_that_nothing_relates_are_refused_with_both_readings():
+    names = [*pairs(3, "frame_blocks"), *pairs(3, "global_blocks")]
+    side_by_side, in_turn = offered(names)
+    assert exponents(names, **side_by_side)[::2] == [3, 2, 1, 3, 2, 1]
+    assert exponents(names, **in_turn)[::2] == [6, 5, 4, 3, 2, 1]
+
+
+def test_the_keys_that_are_offered_keep_the_users_own():
+    names = ["mystery", "riddle", *blocks(2)]
+    [keys] = offered(names, before="mystery")
+    assert keys == {"layers": "^blocks.{0..1}", "before": "mystery", "after": "^riddle"}
+    assert exponents(names, **keys) == [3, 0, 2, 2, 1, 1]
+
+
+def test_a_model_with_no_stack_is_offered_its_largest_list():
+    names = layers("features.0", "features.3", "features.6", "classifier")
+    [keys] = offered(names)
+    assert exponents(names, **keys) == [3, 2, 1, 0]
+
+
+def test_numbers_tell_the_order_of_a_sorted_model():
+    names = sorted([*layers("net.0.conv", "net.11.proj"), *pairs(11, "net")[2:]])
+    found = depth.exponents(Model(tuple(Param(name, (4, 4)) for name in names), ordered=False))
+    assert [found[name] for name in layers("net.0.conv", "net.2.fc1", "net.11.proj")] == [11, 9, 0]
+
+
+def test_a_factor_of_one_names_the_stack_without_decaying_it():
+    run = Run({"lr": 1, "layer_decay": {"factor": 1, "layers": "*"}}, shapes("0.w", "2.w"))
+    assert set(run.rates().values()) == {1}
+
+
+def test_a_structure_serves_as_well_after_json():
+    block = ("Block", (), ())
+    names = ("one", "two", "three")
+    structure = (block, ("Net", tuple((name, 0) for name in names), ()))
+    params = tuple(Param(f"{name}.{part}.weight", (4, 4)) for name in names for part in "ab")
+    for form in (structure, json.loads(json.dumps(structure))):
+        assert list(depth.exponents(Model(params, structure=form)).values()) == [3, 3, 2, 2, 1, 1]
+    with refused("no stack"):
+        depth.exponents(Model(params))
+
+
+def test_a_run_that_was_saved_under_other_depths_resumes_with_a_warning():
+    names = [*layers("stem.0.conv", "stem.1.conv"), *pairs(3, "blocks")]
+    plan = {"lr": 1, "layer_decay": 0.5}
+    towers = {"factor": 0.5, "layers": "{stem,blocks}.*"}  # as the first release saw this model
+    state = saved(Run({**plan, "layer_decay": towers}, shapes(*names)))
+    for request in (state["given"], *state["eras"]):
+        request["plan"]["layer_decay"] = 0.5
+    run = Run(plan, shapes(*names))
+    with one_warning("stem"):
+        run.load_state_dict(state)
+    assert run.lr("stem") == 0.5**4
+
+
+def test_a_run_that_was_saved_for_a_model_that_is_now_refused_resumes_with_the_keys():
+    model = shapes(*pairs(3, "frame_blocks"), *pairs(3, "global_blocks"))
+    plan = {"lr": 1, "layer_decay": {"factor": 0.5, "layers": "*_blocks.*"}}
+    state = saved(Run(plan, model))
+    for request in (state["given"], *state["eras"]):
+        request["plan"]["layer_decay"] = 0.5
+    run = Run(plan, model)
+    with one_warning("layer_decay"):
+        run.load_state_dict(state)
+    assert run.lr("frame_blocks.0") == 0.125
+
+
+@given(st.lists(st.lists(st.sampled_from(SEGMENTS), min_size=1, max_size=4), min_size=1), st.data())
+def test_any_names_get_depths_or_keys_that_bind(paths, data):
+    sizes = st.sampled_from([(), (4,), (4, 4), (8, 4), (8, 3, 3, 3)])
+    names = dict.fromkeys(".".join([*path, "weight"]) for path in paths)
+    model = Model(tuple(Param(name, data.draw(sizes)) for name in names), data.draw(st.booleans()))
+    try:
+        found = depth.exponents(model)
+    except PlanError as refusal:
+        keys = YAML(typ="safe").load(re.search(r"`layer_decay: (.*?)`", str(refusal))[1])
+        decay = Plan(lr=1, layer_decay=keys).layer_decay
+        found = depth.exponents(model, decay.layers, decay.before, decay.after)
+    assert found.keys() == names.keys()
+    assert min(found.values()) >= 0
+    assert set(roles(model, ["*"]).values()) <= {"input", "hidden", "output"}

@@ -1,76 +1,117 @@
 """How far below the top each parameter lies: the exponent of its layer decay."""
 
-from __future__ import annotations
-
-import bisect
 import re
 from collections.abc import Sequence
 
-from lrplan._errors import PlanError, quote, some, within
-from lrplan._parameters.param import Model, guess_kind, natural_order, words
+from lrplan._errors import PlanError, quote, within
+from lrplan._parameters import advice
+from lrplan._parameters.graph import by_inputs
+from lrplan._parameters.param import Model, natural_order
 from lrplan._parameters.patterns import Matcher, select
-from lrplan._parameters.stacks import HEAD_WORDS, Stack, find_stacks
+from lrplan._parameters.placing import Layout
+from lrplan._parameters.stacks import find_stacks
+from lrplan._parameters.towers import Tower, Unsettled, find_towers
+from lrplan._parameters.tree import Node, Stack, common
 
-Path = tuple[str, ...]
-
-# Words that place a parameter wherever it is listed: modules are not always built in the order
-# in which they run.
-_FOLLOWS = {*HEAD_WORDS, "final", "logit", "logits", "unembed"}
-_FOLLOWS_WHOLE = {"ln_f", "norm_f", "embed_out", "project_out", "temperature", "score"}
-_FEEDS = {"embed", "embedding", "embeddings", "embedder", "emb", "stem", "wte", "wpe"}
-# Words that decide only where the order says nothing.
-_LIKELY_FOLLOWS = {"out", "output", "readout", "post", "last"}
-_LIKELY_FOLLOWS_WHOLE = {"norm", "ln", "layernorm", "layer_norm", "encoder_norm", "fc", "fc_norm"}
-_LIKELY_FEEDS = {"in", "inp", "input", "pre", "patch", "pos", "token", "tokens", "init"}
+Patterns = Sequence[str] | None
 
 
 def exponents(
-    model: Model,
-    layers: Sequence[str] | None = None,
-    before: Sequence[str] | None = None,
-    after: Sequence[str] | None = None,
+    model: Model, layers: Patterns = None, before: Patterns = None, after: Patterns = None
 ) -> dict[str, int]:
     """For each parameter, the power to which the layer decay is raised."""
-    with within("layers"):
-        stacks = _named_stacks(model, layers) if layers else find_stacks(model)
-    if not stacks:
-        raise PlanError(
-            "the model has no stack of repeated blocks that can be told from its names",
-            'Name the blocks, as in `layer_decay: {factor: 0.75, layers: "blocks.*"}`, or with '
-            f'`layers: "*"` for a flat Sequential. Names look like {some(model.by_name)}.',
-        )
-    powers = {
-        name: len(stack.blocks) - index
-        for stack in stacks
-        for index, block in enumerate(stack.blocks)
-        for name in block
-    }
-    placer = _Placer(model, stacks, powers)
-    chosen = _chosen_sides(model, before, after, powers)
-    unplaced = []
-    for name in model.by_name:
-        if name not in powers or name in chosen:
-            power = placer.place(name, chosen.get(name))
-            if power is None:
-                unplaced.append(name)
-            else:
-                powers[name] = power
-    if unplaced := [n for n in unplaced if not any(a in powers for a in model.by_name[n]._names)]:
-        raise PlanError(
-            f"cannot tell whether {some(unplaced)} comes before or after the blocks",
-            f"Say which, as in `layer_decay: {{factor: 0.75, before: {quote(unplaced[0])}}}`, or "
-            "the same with `after`. List what lies between blocks in `layers`.",
-        )
-    return {
-        param.name: max(powers.get(name, 0) for name in param._names)
-        if param.aliases
-        else powers[param.name]
-        for param in model.params
-    }
+    layouts = lay_out(model, layers, before, after)
+    if not layouts or any(layout.unplaced for layout in layouts):
+        raise refusal(model, layouts, layers, before, after)
+    depths = layouts[0].depths
+    for layout in layouts[1:]:
+        depths |= layout.depths
+    for param in model.params if len(model.by_name) > len(model.params) else ():
+        depths[param.name] = max(depths.pop(name, 0) for name in param._names)
+    return depths
 
 
-def _chosen_sides(
-    model: Model, before: Sequence[str] | None, after: Sequence[str] | None, blocks: dict[str, int]
+def lay_out(model: Model, layers: Patterns, before: Patterns, after: Patterns) -> list[Layout]:
+    """The model's names in their towers; nothing if it has no stack."""
+    root = Node.root(model)
+    if layers:
+        with within("layers"):
+            layouts = [Layout(root, _named_towers(model, layers))]
+    else:
+        pieces = _pieces(root)
+        try:
+            layouts = [Layout(piece, find_towers(piece, stacks)) for piece, stacks in pieces]
+        except Unsettled as unsettled:
+            ways = (unsettled.likely_in_turn, not unsettled.likely_in_turn)
+            options = [
+                advice.patterns_of([t for p, s in pieces for t in find_towers(p, s, in_turn)])
+                for in_turn in ways
+            ]
+            raise advice.unsettled(unsettled, [_completed(model, o) for o in options]) from None
+    sides = chosen_sides(model, before, after, layouts)
+    for layout in layouts:
+        layout.place_the_rest(sides)
+    return layouts
+
+
+def refusal(
+    model: Model, layouts: list[Layout], layers: Patterns, before: Patterns, after: Patterns
+) -> PlanError:
+    """The error for a model with no stack or with names left over, and the keys that mend it."""
+    if not layouts:
+        return advice.no_stack(model, _completed(model, advice.for_no_stack(Node.root(model))))
+    unplaced = [name for layout in layouts for name in layout.unplaced]
+    keys = advice.with_guesses({"layers": layers, "before": before, "after": after}, layouts)
+    if not keys["layers"] and len(layouts) == 1:
+        # Name the blocks too, where patterns can say all that was found.
+        named = keys | {"layers": advice.patterns_of(layouts[0].towers)}
+        if _depths(model, named) == _depths(model, keys):
+            keys = named
+    return advice.unplaced(unplaced, _completed(model, keys["layers"], keys))
+
+
+def _depths(model: Model, keys: advice.Keys) -> list[dict[str, int]] | None:
+    try:
+        return [layout.depths for layout in lay_out(model, **keys)]
+    except PlanError:  # not every name can be written as a pattern
+        return None
+
+
+def _completed(model: Model, layers: Patterns, keys: advice.Keys | None = None) -> advice.Keys:
+    """The keys, with a guess for whatever they would leave unplaced."""
+    keys = {"before": None, "after": None, **(keys or {}), "layers": layers}
+    if _depths(model, keys) is None:
+        return keys
+    return advice.with_guesses(keys, lay_out(model, **keys))
+
+
+def _pieces(root: Node) -> list[tuple[Node, list[Stack]]]:
+    """The model with its stacks; in several pieces if its graph shows that there are towers."""
+    graphs = by_inputs(root.graph)
+    if len(graphs) < 2:
+        return [(root, stacks)] if (stacks := find_stacks(root)) else []
+    # A layer that is called twice, as in a siamese network, goes with its first call.
+    first = {s: inputs for inputs, graph in reversed(graphs.items()) for s, _ in graph}
+    inputs_of = {n: first.get(n.partition(".")[0], frozenset()) for n in root.names}
+    found = {}
+    for inputs, graph in graphs.items():
+        names = [name for name in root.names if inputs_of[name] == inputs]
+        if names and (stacks := find_stacks(root.only(names, graph))):
+            found[inputs] = stacks
+
+    def home(inputs: frozenset[int]) -> frozenset[int]:
+        """What has no stack goes with the first that it feeds, or else the last that feeds it."""
+        fed = [each for each in found if each >= inputs]
+        return (fed or [each for each in found if each <= inputs][-1:] or list(found))[0]
+
+    return [
+        (root.only([n for n in root.names if home(inputs_of[n]) == inputs]), stacks)
+        for inputs, stacks in found.items()
+    ]
+
+
+def chosen_sides(
+    model: Model, before: Patterns, after: Patterns, layouts: list[Layout]
 ) -> dict[str, bool]:
     """Whether each name that the plan places itself feeds the stack."""
     sides: dict[str, bool] = {}
@@ -78,18 +119,19 @@ def _chosen_sides(
         with within(key):
             names = select(patterns, model.by_name) if patterns else []
             # `after: norm` means the final norm, not the one in each block.
-            for name in [name for name in names if name not in blocks] or names:
+            loose = [n for n in names if not any(n in layout.depths for layout in layouts)]
+            for name in loose or names:
                 if name in sides:
                     raise PlanError(f"{quote(name)} is in `before` too", "Narrow one of the two.")
                 sides[name] = key == "before"
     return sides
 
 
-def _named_stacks(model: Model, patterns: Sequence[str]) -> list[Stack]:
+def _named_towers(model: Model, patterns: Sequence[str]) -> list[Tower]:
     select(patterns, model.by_name)
     matchers = [Matcher([pattern]) for pattern in patterns]
     blocks: dict[tuple[int, str], list[str]] = {}
-    for name in model.by_name:
+    for name in Node.root(model).names:
         for rank, matcher in enumerate(matchers):
             if prefix := matcher.prefix(name):
                 blocks.setdefault((rank, prefix), []).append(name)
@@ -106,103 +148,12 @@ def _named_stacks(model: Model, patterns: Sequence[str]) -> list[Stack]:
     for key in sorted(listed, key=lambda key: key[0]):
         holder = re.sub(r"\d+", "", key[1].rpartition(".")[0])
         towers.setdefault(holder if len(patterns) == 1 else "", []).append(key)
-    return [
-        Stack(_common([tuple(p.split("."))[:-1] for _, p in keys]), [blocks[key] for key in keys])
+    stacks = [
+        Stack(
+            common([tuple(prefix.split("."))[:-1] for _, prefix in keys]),
+            [blocks[key] for key in keys],
+            [prefix for _, prefix in keys],
+        )
         for keys in towers.values()
     ]
-
-
-def _common(paths: Sequence[Path]) -> Path:
-    shared = paths[0]
-    for path in paths:
-        while path[: len(shared)] != shared:
-            shared = shared[:-1]
-    return shared
-
-
-class _Placer:
-    """Places what lies outside the blocks."""
-
-    def __init__(self, model: Model, stacks: list[Stack], powers: dict[str, int]) -> None:
-        self._model = model
-        self._deepest = max(len(stack.blocks) for stack in stacks) + 1
-        self._position = {name: index for index, name in enumerate(model.by_name)}
-        self._towers: dict[Path, list[Stack]] = {}
-        for stack in stacks:
-            self._towers.setdefault(_tower_of(stack, stacks), []).append(stack)
-            powers.update({name: len(stack.blocks) - i for name, i in stack.beside.items()})
-        # A tied parameter is listed once, so only its own name has a position that says something.
-        self._openings = {
-            id(stack): [self._opening(block) for block in stack.blocks] for stack in stacks
-        }
-
-    def _opening(self, block: list[str]) -> int:
-        own = (name for name in block if self._model.by_name[name].name == name)
-        return self._position[next(own, block[0])]
-
-    def place(self, name: str, feeds: bool | None) -> int | None:
-        path = tuple(name.split("."))
-        param = self._model.by_name[name]
-        is_alias = name != param.name
-        kind = guess_kind(name, param.shape) if is_alias else param.kind
-        root = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in self._towers), None)
-        if root is None:
-            return self._deepest if (kind == "embedding" if feeds is None else feeds) else 0
-        stack = self._nearest_stack(self._towers[root], name)
-        count = len(stack.blocks)
-        below = path[len(_common([path[:-1], stack.path])) :]
-        in_a_stage = bool(stack.stages) and any(
-            block[0].startswith(".".join(path[: len(stack.path) + 1]) + ".")
-            for block in stack.blocks
-        )
-        by_order = feeds is None and self._model.ordered and not is_alias
-        passed = bisect.bisect_left(self._openings[id(stack)], self._position[name])
-        if feeds is None and not in_a_stage and not (by_order and 0 < passed < count):
-            feeds = _side_by_name(below, kind)
-        if feeds is None and by_order:
-            if passed == count:
-                return int(in_a_stage)
-            # Frameworks list a module's own parameters before its children's, whatever they do.
-            if passed or len(below) > 1:
-                return count + 1 - passed
-        if feeds is None and not in_a_stage:
-            feeds = _likely_side(below)
-        if feeds is None:
-            return None
-        return count + 1 if feeds else 0
-
-    def _nearest_stack(self, stacks: list[Stack], name: str) -> Stack:
-        """Of stacks that share a module, the last that begins before the name."""
-        begun = [s for s in stacks if self._openings[id(s)][0] < self._position[name]]
-        return begun[-1] if begun and self._model.ordered else stacks[0]
-
-
-def _tower_of(stack: Stack, stacks: list[Stack]) -> Path:
-    """The largest module that is this stack's own. Lists side by side share their parent."""
-    shared = 0
-    for other in stacks:
-        common = len(_common([stack.path, other.path]))
-        own = stack.path[common:]
-        # A copy of the model inside the model (an average, a teacher) takes nothing from it.
-        is_copy = other.path[common:][-len(own) :] == own and len(other.path) > len(stack.path)
-        if other is not stack:
-            shared = max(shared, common + (len(own) > 1 and not is_copy))
-    return stack.path[:shared]
-
-
-def _side_by_name(path: Path, kind: str) -> bool | None:
-    for segment in path:
-        if segment.lower() in _FOLLOWS_WHOLE or _FOLLOWS.intersection(words(segment)):
-            return False
-        if _FEEDS.intersection(words(segment)):
-            return True
-    return True if kind == "embedding" else None
-
-
-def _likely_side(path: Path) -> bool | None:
-    for segment in path:
-        if _LIKELY_FEEDS.intersection(words(segment)):
-            return True
-        if segment.lower() in _LIKELY_FOLLOWS_WHOLE or _LIKELY_FOLLOWS.intersection(words(segment)):
-            return False
-    return None
+    return [Tower([stack]) for stack in stacks]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from lrplan._errors import PlanError, nearest, quote
+from lrplan._parameters.structure import Structure
 
 Kind = Literal["norm", "bias", "embedding", "matrix", "vector"]
 KINDS: tuple[str, ...] = get_args(Kind)
@@ -103,12 +104,18 @@ _NORM = re.compile(r"(?:^| )(?:\w*norms?|\w*normali[sz]ation|ln|bn|gn|layrnorm)(
 _BIAS = re.compile(r"(?:^| )bias(?:es)?(?: |$)|(?:^| )b$")
 _TABLE = re.compile(r"(?:^| )(?:\w*embed(?:ding)?s?|emb|wte|wpe|tokens?|pos|cls|table)(?: |$)")
 _PROJECTION = re.compile(r"patch|proj|conv|dense|linear|(?:^| )(?:out|fc|head)(?: |$)|unembed")
-_PLAIN_LEAVES = ("weight", "kernel", "w")
+_PLAIN_LEAVES = ("weight", "kernel", "w", "weight g", "weight v")
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d*$|(weight|bias)_orig$")
+
+
+def unparametrized(name: str) -> str:
+    """The name that a tensor had before weight norm, pruning or the like took its place."""
+    return _PARAMETRIZED.sub(r"\1\2", name)
 
 
 def guess_kind(name: str, shape: Sequence[int]) -> str:
     """The kind that a name and a shape suggest, where the type of the layer is not known."""
-    path, _, leaf = name.rpartition(".")
+    path, _, leaf = (unparametrized(name) if "orig" in name else name).rpartition(".")
     path, _, owner = path.rpartition(".")
     while path and owner.isdigit():
         path, _, owner = path.rpartition(".")  # in `norms.0.weight`, the list's name tells
@@ -137,7 +144,7 @@ def _names_a_table(text: str) -> bool:
 
 def kind_in_layer(layer: object, name: str, shape: Sequence[int]) -> str:
     """The kind of a parameter that a layer holds, from the names of its class and base classes."""
-    leaf = name.rpartition(".")[2]
+    leaf = unparametrized(name).rpartition(".")[2]
     for layer_type in (base.__name__ for base in type(layer).__mro__):
         if re.search(r"Norm(?:alization)?(?:\d[dD]|Gated|Base|Act\w*)?$", layer_type):
             return "norm"
@@ -163,6 +170,8 @@ class Model:
     # The model's parameters that another optimizer trains, each with its place in the model.
     others: tuple[tuple[int, Param], ...] = ()
     rates: Mapping[str, float] = field(default_factory=dict)  # the peaks, if the plan gives none
+    # Its layers' types, and what feeds what. A model that was saved without them is the same one.
+    structure: Structure = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not self.params:
@@ -185,7 +194,10 @@ class Model:
         for place, param in self.others:
             if param.name not in self.by_name:
                 params.insert(place, param)
-        return Model(tuple(params), self.ordered) if self.others else self
+        if len(params) == len(self.params):
+            return self
+        others = tuple(other for other in self.others if other[1].name not in self.by_name)
+        return Model(tuple(params), self.ordered, others=others, structure=self.structure)
 
     @classmethod
     def of(cls, params: Any) -> Model:

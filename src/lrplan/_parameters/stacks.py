@@ -1,126 +1,58 @@
-"""Finding a model's stacks of repeated blocks, from the structure of its names."""
+"""Finding the runs of repeated blocks in a model. Which of them are depth is decided later."""
 
-from __future__ import annotations
-
-import functools
 import itertools
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
-from lrplan._parameters.param import Model, Param, words
+from lrplan._parameters import flat
+from lrplan._parameters.companions import with_companions
+from lrplan._parameters.inputs import is_input
+from lrplan._parameters.param import Param, words
+from lrplan._parameters.tree import Node, Stack, words_in
+from lrplan._parameters.vocabulary import HEAD_WORDS, LISTS_OF_BLOCKS
 
-_NUMBERED = re.compile(r"(.*?)(\d+)", re.ASCII)
-_NUMBERS = re.compile(r"\d+(?=\.)", re.ASCII)
-HEAD_WORDS = {"head", "heads", "classifier", "pooler"}
 _SIDE_BY_SIDE = {"expert", "experts", "heads", "branch", "branches", "adapters"}
-_LISTS_OF_BLOCKS = {"h", "layer", "layers", "block", "blocks", "resblocks", "stage", "stages"}
 
 
-class Node:
-    """A module, as far as names show it. It is taken apart only as far as the search looks."""
-
-    def __init__(self, model: Model, path: tuple[str, ...], names: list[str]) -> None:
-        self.path = path
-        self.names = names  # of all that lies under it
-        self._model = model
-        self._offset = sum(len(segment) + 1 for segment in path)
-
-    @functools.cached_property
-    def children(self) -> dict[str, Node]:
-        below, offset = defaultdict(list), self._offset
-        for name in self.names:
-            if (end := name.find(".", offset)) >= 0:
-                below[name[offset:end]].append(name)
-            elif name[offset:].isdecimal():  # an entry in a list of bare tensors
-                below[name[offset:]].append(name)
-        return {key: Node(self._model, (*self.path, key), names) for key, names in below.items()}
-
-    def params(self) -> Iterator[Param]:
-        return map(self._model.by_name.__getitem__, self.names)
-
-    @functools.cached_property
-    def outline(self) -> frozenset[tuple[str, int]]:
-        """What lies under it, with numbers and sizes left out."""
-        return frozenset(
-            (_NUMBERS.sub("", name[self._offset :]), len(param.shape))
-            for name, param in zip(self.names, self.params(), strict=True)
-        )
-
-    @property
-    def has_children(self) -> bool:
-        return any(name.find(".", self._offset) >= 0 for name in self.names)
-
-    def shapes(self) -> frozenset[tuple[int, ...]]:
-        return frozenset(param.shape for param in self.params())
-
-    def families(self) -> list[list[Node]]:
-        """Its children that differ only by a number, each family in order."""
-        by_stem: dict[str, dict[int, Node]] = {}
-        for segment, child in self.children.items():
-            if numbered := _NUMBERED.fullmatch(segment):
-                by_stem.setdefault(numbered[1], {})[int(numbered[2])] = child
-        return [[members[n] for n in sorted(members)] for members in by_stem.values()]
-
-
-@dataclass
-class Stack:
-    path: tuple[str, ...]  # of the module that holds it
-    blocks: list[list[str]]  # each block's names
-    stages: list[int] = field(default_factory=list)  # the number of blocks in each, if it has any
-    beside: dict[str, int] = field(default_factory=dict)  # names that go with a block outside it
-
-
-def find_stacks(model: Model) -> list[Stack]:
-    root = Node(model, (), list(model.by_name))
+def find_stacks(root: Node) -> list[Stack]:
     found = list(_search(root, _stack_of_modules))
     # A head may repeat a layer too, but it follows the model's stack.
     return _outside_heads(found) or _outside_heads(_search(root, _stack_of_layers)) or found
 
 
 def _outside_heads(stacks: Iterable[Stack]) -> list[Stack]:
-    return [s for s in stacks if not any(HEAD_WORDS.intersection(words(part)) for part in s.path)]
+    return [stack for stack in stacks if not HEAD_WORDS & words_in(stack.path)]
 
 
-def _search(node: Node, recognise: Callable[[list[Node]], Stack | None]) -> Iterator[Stack]:
+def _search(node: Node, recognise: Callable[[list[Node]], Stack | None]) -> list[Stack]:
     """The outermost stacks under a node."""
     families = [family for family in node.families() if not _side_by_side(family)]
-    stacks = {family[0]: stack for family in families if (stack := recognise(family))}
-    if any(stack.stages for stack in stacks.values()):
+    stacks = [stack for family in families if (stack := recognise(family))]
+    if any(stack.stages for stack in stacks):
         # Numbered siblings of stages, such as DenseNet's transitions, lie between them.
-        stacks = {first: stack for first, stack in stacks.items() if stack.stages}
-    taken = {member for family in families if family[0] in stacks for member in family}
-    yield from stacks.values()
-    lists = {}
+        stacks = [stack for stack in stacks if stack.stages]
+    begun = {stack.members[0] for stack in stacks}
+    taken = {member for family in families if begun.intersection(family) for member in family}
     for child in node.children.values():
         if child not in taken:
-            lists[child] = list(_search(child, recognise))
-    yield from _without_companions(lists)
+            stacks += _search(child, recognise)
+    held = sum(stack.size for stack in stacks if stack.path != node.path)
+    held += sum(len(member.names) for member in taken)
+    if 2 * held < len(node.names) > len(node.model.params) / 4:
+        # Numbers explain little of this module: its blocks may be marked in another way.
+        for groups in flat.groupings(node):
+            blocks = [[name for member in group for name in member.names] for group in groups]
+            if sum(map(len, blocks)) > len(node.names) / 2:
+                firsts = [group[0] for group in groups]
+                return [Stack(node.path, blocks, [".".join(f.path) for f in firsts], firsts)]
+    return with_companions(node, stacks)
 
 
-def _without_companions(found: dict[Node, list[Stack]]) -> Iterator[Stack]:
-    """Attach lists that run beside a stack, one entry to a stage or block, to that stack."""
-    order = list(found)
-    companions = set()
-    for owner, stacks in found.items():
-        if len(stacks) != 1 or stacks[0].path != owner.path or owner in companions:
-            continue
-        stack = stacks[0]
-        sizes = stack.stages or [1] * len(stack.blocks)
-        for other in order:
-            entries = [str(index) for index in range(len(sizes))]
-            is_tower = found[other] and (not stack.stages or found[other][0].stages)
-            if is_tower or len(sizes) < 2 or set(other.children) != set(entries):
-                continue
-            if not stack.stages and any(p.kind != "norm" for p in other.params()):
-                continue
-            companions.add(other)
-            leads = bool(stack.stages) and order.index(other) < order.index(owner)
-            for entry, size, end in zip(entries, sizes, itertools.accumulate(sizes), strict=True):
-                block = end - 1 - (size if leads else 0)
-                stack.beside.update(dict.fromkeys(other.children[entry].names, block))
-    return (stack for node in order if node not in companions for stack in found[node])
+def _patterns(members: list[Node]) -> list[str]:
+    """Patterns for these siblings, which differ only by a number, in their order."""
+    first, last = (members[end].path[-1].removeprefix(members[0].stem) for end in (0, -1))
+    if int(first) >= int(last):
+        return [".".join(member.path) for member in members]
+    return [".".join((*members[0].path[:-1], f"{members[0].stem}{{{first}..{last}}}"))]
 
 
 def _title(family: list[Node]) -> set[str]:
@@ -140,7 +72,7 @@ def _repeated(family: list[Node]) -> list[Node]:
     """The members that are blocks: modules of modules, of which some are alike."""
     modules = [member for member in family if member.has_children]
     if len(family) == 1:
-        return modules if _title(family) & _LISTS_OF_BLOCKS else []
+        return modules if _title(family) & LISTS_OF_BLOCKS else []
     pairs = itertools.chain(itertools.pairwise(modules), zip(modules, modules[2:], strict=False))
     pair = next((pair for pair in pairs if _alike(*pair)), None)
     if pair is None:
@@ -148,9 +80,15 @@ def _repeated(family: list[Node]) -> list[Node]:
     # A Sequential may hold a stem and a head beside its blocks.
     while not modules[0].outline & pair[0].outline:
         del modules[0]
-    while not modules[-1].outline & pair[0].outline:
-        del modules[-1]
-    return modules
+    end = len(modules)
+    while not modules[end - 1].outline & pair[0].outline:
+        end -= 1
+    return modules if _is_the_bulk(modules[end:], modules[:end]) else modules[:end]
+
+
+def _is_the_bulk(tail: list[Node], rest: list[Node]) -> bool:
+    """Whether the unlike modules at a list's end are too many, and too large, to be its head."""
+    return len(tail) > 2 and sum(len(m.names) for m in tail) > sum(len(m.names) for m in rest)
 
 
 def _stack_of_modules(family: list[Node]) -> Stack | None:
@@ -161,17 +99,32 @@ def _stack_of_modules(family: list[Node]) -> Stack | None:
     inner = list(itertools.takewhile(bool, map(_inner_blocks, members)))
     if len(inner) == len(members):
         extras = [_outside(member, blocks) for member, blocks in zip(members, inner, strict=True)]
-        if all(any(param.kind == "embedding" for param in extra) for extra in extras):
+        entered = (any(is_input(members[0].model, p.name) for p in extra) for extra in extras)
+        if _title(inner[0]) & LISTS_OF_BLOCKS and all(entered):
             return None  # whole models, side by side
         # Stages hold little but blocks, or grow wider. Blocks that hold parallel parts do neither.
         if not all(extras) or len({blocks[0].shapes() for blocks in inner}) > 1:
-            blocks = [block.names for blocks in inner for block in blocks]
-            return Stack(path, blocks, list(map(len, inner)))
-    return Stack(path, [member.names for member in members])
+            return _staged(members, inner)
+    return Stack(path, [member.names for member in members], _patterns(members), members)
+
+
+def _staged(stages: list[Node], inner: list[list[Node]]) -> Stack:
+    blocks: list[list[str]] = []
+    beside: dict[str, int] = {}
+    for stage, own in zip(stages, inner, strict=True):
+        # A stage may keep each part of its blocks in a list of its own.
+        for child in stage.children.values() if len(own) > 1 else ():
+            for parts in child.families() if child not in own else ():
+                if len(parts) == len(own) and parts != own and _repeated(parts) == parts:
+                    for index, part in enumerate(parts, len(blocks)):
+                        beside.update(dict.fromkeys(part.names, index))
+        blocks += [block.names for block in own]
+    patterns = [pattern for own in inner for pattern in _patterns(own)]
+    return Stack(stages[0].path[:-1], blocks, patterns, stages, list(map(len, inner)), beside)
 
 
 def _stages_among(family: list[Node]) -> list[Node]:
-    """The members that hold only blocks, where a Sequential has other layers between those."""
+    """The members that are stages, however unlike the blocks of one are to those of the next."""
 
     def is_stage(member: Node) -> bool:
         blocks = _inner_blocks(member)
@@ -180,18 +133,26 @@ def _stages_among(family: list[Node]) -> list[Node]:
     if not any(map(is_stage, family[:2])):
         return []
     stages = [member for member in family if _inner_blocks(member)]
-    return stages if len(stages) > 1 and all(map(is_stage, stages)) else []
+    if _is_the_bulk(family[family.index(stages[-1]) + 1 :], stages):
+        return []
+    # They hold only blocks, and a Sequential has other layers between them. Or each keeps its
+    # blocks under the same name.
+    lists = {_inner_blocks(stage)[0].path[len(stage.path) : -1] for stage in stages}
+    same_list = len(stages) == len(family) and len(lists) == 1 and () not in lists
+    return stages if len(stages) > 1 and (same_list or all(map(is_stage, stages))) else []
 
 
 def _inner_blocks(member: Node) -> list[Node]:
-    for holder in (member, *member.children.values()):
+    holders = sorted(member.children.values(), key=lambda child: child.path[-1] != "blocks")
+    for holder in (member, *holders):
         for family in holder.families():
+            if _side_by_side(family):
+                continue
             # The one block of a short stage need not be in a list named like blocks.
             first = family[0]
             is_all = first.path[-1][-1] in "01" and len(first.names) == len(member.names)
             lone = family if len(family) == 1 and (first.path[-1] == "0" or is_all) else []
-            blocks = _repeated(family) or [block for block in lone if block.has_children]
-            if blocks and not _side_by_side(family):
+            if blocks := _repeated(family) or [block for block in lone if block.has_children]:
                 return blocks
     return []
 
@@ -203,10 +164,9 @@ def _outside(member: Node, blocks: list[Node]) -> list[Param]:
 
 def _stack_of_layers(family: list[Node]) -> Stack | None:
     """A list of single layers counts only if it is named, has no gaps and repeats."""
-    path = family[0].path
-    stem = path[-1].rstrip("0123456789")
+    path, stem = family[0].path, family[0].stem
     numbers = [int(member.path[-1][len(stem) :]) for member in family]
-    titled = bool(_title(family) & _LISTS_OF_BLOCKS)
+    titled = bool(_title(family) & LISTS_OF_BLOCKS)
     named = titled or stem.endswith("_") or (not stem and len(path) > 1)
     if not named or numbers[-1] - numbers[0] + 1 != len(family) or (len(family) < 2 and not titled):
         return None
@@ -216,4 +176,4 @@ def _stack_of_layers(family: list[Node]) -> Stack | None:
         repeats = len({(member.outline, member.shapes()) for member in family}) == 1
     if not repeats:
         return None
-    return Stack(path[:-1], [member.names for member in family])
+    return Stack(path[:-1], [member.names for member in family], _patterns(family), family)

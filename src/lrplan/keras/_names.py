@@ -11,6 +11,7 @@ from keras.src.utils.naming import to_snake_case
 
 from lrplan._errors import PlanError
 from lrplan._parameters.param import Model, gather, kind_in_layer
+from lrplan._parameters.structure import Graph, structure_of
 
 
 def describe(model: Any, known: dict[int, str]) -> tuple[Model, dict[str, Any]]:
@@ -25,7 +26,7 @@ def describe(model: Any, known: dict[int, str]) -> tuple[Model, dict[str, Any]]:
     for name, variable, kind in _walk("", model):
         found.append((renamed.pop(id(variable), name), variable, kind))
     params, variables = gather(found, lambda variable: not variable.trainable)
-    return Model(params), variables
+    return Model(params, structure=structure_of(model, _children, _graph)), variables
 
 
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
@@ -36,6 +37,14 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
         stem = attributes.get(id(variable), "variable") if automatic else variable.name
         name = prefix + _numbered(stem, taken)
         yield name, variable, kind_in_layer(layer, name, variable.shape)
+    for segment, child in _children(layer, taken):
+        yield from _walk(f"{prefix}{segment}.", child)
+
+
+def _children(layer: Any, taken: Counter[str] | None = None) -> Iterator[tuple[str, Any]]:
+    """The layers in it that have weights. `taken` has the names of its own variables."""
+    attributes = _attributes(layer)
+    taken = Counter() if taken is None else taken
     children = [child for child in layer._layers if child.weights]
     unnamed = [child for child in children if not _was_named(child) and id(child) not in attributes]
     for child in children:
@@ -49,7 +58,22 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
         else:
             # Not `dense_1`, which `summary()` may show for another of them.
             segment = f"{type(child).__name__}_{alike.index(child)}"
-        yield from _walk(f"{prefix}{_numbered(segment, taken)}.", child)
+        yield _numbered(segment, taken), child
+
+
+def _graph(layer: Any) -> Graph:
+    """Each call in a functional model, in the order in which the model makes them."""
+    by_depth = getattr(layer, "_nodes_by_depth", {})
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    step = {id(node): index for index, node in enumerate(nodes)}
+    segments = {id(child): segment for segment, child in _children(layer)} if nodes else {}
+    return tuple(
+        (
+            segments.get(id(node.operation), ""),
+            tuple(step[id(parent)] for parent in node.parent_nodes if id(parent) in step),
+        )
+        for node in nodes
+    )
 
 
 def _was_named(layer: Any) -> bool:

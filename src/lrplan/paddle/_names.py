@@ -7,6 +7,7 @@ import paddle
 
 from lrplan._errors import PlanError, quote
 from lrplan._parameters.param import Model, gather, kind_in_layer
+from lrplan._parameters.structure import structure_of
 
 
 def own_multiplier(tensor: Any) -> float:
@@ -28,12 +29,23 @@ def describe(model: Any) -> tuple[Model, dict[str, Any]]:
                 "Remove it, and give the parameter a rule with `weight_decay`.",
             )
     own = {name: own_multiplier(tensor) for name, tensor in tensors.items()}
-    return Model(params, multipliers={n: m for n, m in own.items() if m != 1}), tensors
+    multipliers = {name: factor for name, factor in own.items() if factor != 1}
+    structure = structure_of(_unwrapped(model), _layers)
+    return Model(params, multipliers=multipliers, structure=structure), tensors
+
+
+def _unwrapped(part: Any) -> Any:
+    return part._layers if isinstance(part, paddle.DataParallel) else part
+
+
+def _layers(part: Any) -> Iterator[tuple[str, Any]]:
+    for segment, child in (part if isinstance(part, Mapping) else part._sub_layers).items():
+        if isinstance(child, paddle.nn.Layer | Mapping):
+            yield str(segment), _unwrapped(child)
 
 
 def _walk(name: str, part: Any, holder: Any = None) -> Iterator[tuple[str, Any, str]]:
-    if isinstance(part, paddle.DataParallel):
-        part = part._layers
+    part = _unwrapped(part)
     if isinstance(part, paddle.Tensor):
         # Batch norm keeps its running statistics as parameters.
         if not name.endswith(("._mean", "._variance")):

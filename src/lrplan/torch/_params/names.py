@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from lrplan._errors import PlanError, quote
 from lrplan._parameters.param import (
@@ -17,6 +18,7 @@ from lrplan._parameters.param import (
     kind_in_layer,
     without_wrappers,
 )
+from lrplan._parameters.structure import structure_of
 from lrplan.torch._ranks import is_sharded
 
 NamedModel = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
@@ -33,6 +35,7 @@ class NamedTensor:
     names: list[str] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+    part: tuple[str, Any] = ("", None)  # of those that were given, the one that it was found in
 
     def is_marked(self) -> bool:
         marked = any(attribute in vars(m).get(FROZEN_BY_PLAN, ()) for m, attribute in self.holders)
@@ -71,14 +74,15 @@ def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, NamedTensor]:
     for prefix, part in parts:
         for name, tensor, holder, attribute in _walk(prefix, part):
             _check(name, tensor)
-            entry = by_tensor.setdefault(id(tensor), NamedTensor(tensor))
+            entry = by_tensor.setdefault(id(tensor), NamedTensor(tensor, part=(prefix, part)))
             if name in entry.names:
                 continue
             entry.names.append(name)
             if holder is None:
                 entry.kinds.append(guess_kind(name, tensor.shape))
             else:
-                entry.kinds.append(kind_in_layer(holder, name, tensor.shape))
+                layer = _layer_of(holder, name.removeprefix(prefix), part)
+                entry.kinds.append(kind_in_layer(layer, name, tensor.shape))
                 entry.holders.append((holder, attribute))
     entries = {entry.names[0]: entry for entry in by_tensor.values()}
     if len(entries) < len(by_tensor):
@@ -88,7 +92,24 @@ def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, NamedTensor]:
 
 
 def describe(entries: Mapping[str, NamedTensor]) -> Model:
-    return Model(tuple(entry.param() for entry in entries.values()))
+    parts = dict(entry.part for entry in entries.values() if isinstance(entry.part[1], nn.Module))
+    structure = structure_of(unwrapped(parts[""]) if "" in parts else parts, _children)
+    return Model(tuple(entry.param() for entry in entries.values()), structure=structure)
+
+
+def _children(part: nn.Module | dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    for segment, child in (part if isinstance(part, dict) else part._modules).items():
+        if child is not None:
+            yield segment, unwrapped(child) if child._modules else child
+
+
+def _layer_of(holder: nn.Module, name: str, part: nn.Module) -> nn.Module:
+    """The layer that a tensor belongs to. Parametrizing moves it two modules down from there."""
+    if not isinstance(holder, ParametrizationList):
+        return holder
+    for segment in name.lstrip(".").split(".")[:-3]:
+        part = unwrapped(part).get_submodule(segment)
+    return unwrapped(part)
 
 
 def _walk(prefix: str, part: Any) -> Iterator[tuple[str, Tensor, nn.Module | None, str]]:
