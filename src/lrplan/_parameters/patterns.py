@@ -10,11 +10,11 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from lrplan._errors import PlanError, nearest, quote
 from lrplan._record import ONE_OR_MORE, ParsedBy
@@ -44,8 +44,15 @@ def _some_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
     return patterns
 
 
+def _in_order(value: Any) -> Any:
+    """A set of names, as timm's `no_weight_decay()` gives, makes the same plan every time."""
+    return sorted(value, key=str) if isinstance(value, Set) else value
+
+
 Pattern = Annotated[str, ParsedBy(parse_pattern, {"type": ["string", "integer"]})]
-Patterns = Annotated[tuple[Pattern, ...], AfterValidator(_some_patterns), ONE_OR_MORE]
+Patterns = Annotated[
+    tuple[Pattern, ...], AfterValidator(_some_patterns), ONE_OR_MORE, BeforeValidator(_in_order)
+]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,8 +20,13 @@ _WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json")
 
 
 def model_of(source: Any) -> Model:
+    return _of_object(built(source))
+
+
+def built(source: Any) -> Any:
+    """The framework's own model; or for a file of weights, the `Model` that can be read from it."""
     if not isinstance(source, str | os.PathLike):
-        return _of_object(source)
+        return source
     text, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
         return _of_folder(path)
@@ -62,7 +67,7 @@ def _of_object(model: Any) -> Model:
     return Model.of(model)
 
 
-def _of_factory(text: str) -> Model:
+def _of_factory(text: str) -> Any:
     module, _, attributes = text.partition(":")
     sys.path.insert(0, os.getcwd())
     try:
@@ -75,10 +80,10 @@ def _of_factory(text: str) -> Model:
         raise PlanError(f"{text} failed: {type(error).__name__}: {error}", fix) from error
     finally:
         sys.path.remove(os.getcwd())
-    return _of_object(model)
+    return model
 
 
-def _of_folder(folder: Path) -> Model:
+def _of_folder(folder: Path) -> Any:
     indices = sorted(folder.glob("*.safetensors.index.json"))
     shards = _shards(indices[0]) if indices else sorted(folder.glob("*.safetensors"))
     if (config := folder / "config.json").exists():
@@ -148,7 +153,24 @@ def _say_what_is_guessed(guessed: str, buffers: int, unknown: str) -> None:
     )
 
 
-def _of_hugging_face(name: str) -> Model:
+def _of_timm(name: str, **options: Any) -> Any:
+    """As timm builds it: Transformers would wrap it, which changes its names and drops its head."""
+    import torch
+
+    timm = importlib.import_module("timm")
+    with torch.device("meta"):
+        return timm.create_model(name, **options)
+
+
+def _is_in_timm(name: str) -> bool:
+    owner, _, model = name.partition("/")
+    has_timm = owner == "timm" and importlib.util.find_spec("timm")
+    return bool(has_timm and model in importlib.import_module("timm").list_pretrained())
+
+
+def _of_hugging_face(name: str) -> Any:
+    if _is_in_timm(name):
+        return _of_timm(name.removeprefix("timm/"))
     require("torch", extra="transformers")
     require("transformers", extra="transformers")
     import torch
@@ -157,14 +179,13 @@ def _of_hugging_face(name: str) -> Model:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = getattr(transformers, (config.architectures or [""])[0], None)
+        if architecture is None and config.model_type == "timm_wrapper":
+            options = {"num_classes": config.num_labels, **(config.model_args or {})}
+            return _of_timm(config.architecture, **options)
         with torch.device("meta"):
             if architecture is None:
-                return _of_object(
-                    transformers.AutoModel.from_config(config, trust_remote_code=False)
-                )
-            return _of_object(architecture(config))
-    except PlanError:
-        raise
+                return transformers.AutoModel.from_config(config, trust_remote_code=False)
+            return architecture(config)
     except Exception as error:
         raise PlanError(
             f"{quote(name)} is no file, and no Hugging Face model that can be built here: "
