@@ -183,6 +183,28 @@ def test_stacks_with_inputs_of_their_own_are_towers():
     assert exponents([*left, *right]) == [3, 2, 2, 1, 1] * 2
 
 
+def test_networks_that_are_named_after_their_tasks_are_towers():
+    assert exponents([*pairs(2, "actor.h"), *pairs(2, "critic.h")]) == [2, 2, 1, 1] * 2
+
+
+def test_a_middle_with_a_block_for_each_stage_is_still_the_middle():
+    down, up = (pairs(2, f"{h}.0.resnets") + pairs(2, f"{h}.1.resnets") for h in ("down", "up"))
+    found = exponents([*down, *up, *pairs(2, "mid.resnets")])
+    assert found[::2] == [9, 8, 7, 6, 4, 3, 2, 1, 5, 5]
+
+
+def test_a_block_after_a_long_stack_shifts_nothing():
+    names = [*pairs(5, "layers"), "norm.weight", *pairs(1, "mtp.layers"), "head.weight"]
+    assert exponents(names)[8:] == [1, 1, 0, 1, 1, 0]
+
+
+def test_the_norm_of_debertas_relative_positions_is_no_final_norm():
+    stack = [f"layer.{i}.{part}" for i in range(2) for part in ("dense", "LayerNorm")]
+    names = layers(*stack, "rel_embeddings", "LayerNorm")
+    params = [Param(name, (4,) if "Norm" in name else (4, 4)) for name in names]
+    assert exponents(params)[4:] == [3, 3]
+
+
 def test_stacks_that_nothing_relates_are_refused_with_both_readings():
     names = [*pairs(3, "frame_blocks"), *pairs(3, "global_blocks")]
     side_by_side, in_turn = offered(names)

@@ -12,7 +12,7 @@ from lrplan._parameters.tree import (
     width,
     words_in,
 )
-from lrplan._parameters.vocabulary import HEAD_WORDS, LISTS_OF_BLOCKS, NECK_WORDS
+from lrplan._parameters.vocabulary import HEAD_WORDS, LISTS_OF_BLOCKS, MIDDLE_WORDS, NECK_WORDS
 
 _FEWEST = 4  # entries, for their number alone to be no coincidence
 _LARGEST_KERNEL = 16
@@ -54,7 +54,7 @@ def with_companions(node: Node, stacks: list[Stack]) -> list[Stack]:
 
 
 def _lists(node: Node, near: list[Stack]) -> list[list[Node]]:
-    """The module's numbered children, and its children that are lists, but for heads and stems."""
+    """The module's numbered children, and its children that are lists, but for stems and such."""
     stems = {stack.members[0].stem for stack in near[:1] if stack.path == node.path}
     lists = node.families() + [
         family
@@ -63,7 +63,7 @@ def _lists(node: Node, near: list[Stack]) -> list[list[Node]]:
         for family in child.families()
         if len(family) == len(child.children)
     ]
-    apart = {*HEAD_WORDS, *NECK_WORDS, "stem"}
+    apart = {*HEAD_WORDS, *NECK_WORDS, *MIDDLE_WORDS, "stem"}
     return [e for e in lists if len(e) > 1 and not words_in(e[0].path[len(node.path) :]) & apart]
 
 

@@ -35,6 +35,17 @@ class Loose:
         return any(is_input(self.node.model, name) for name in convolutions)
 
     @functools.cached_property
+    def normalises_a_table(self) -> bool:
+        """Whether it is a norm that is listed after a table, among blocks that end in their own."""
+        if self.node not in self._siblings:
+            return False  # a bare tensor
+        ending = self.stacks[-1].blocks[-1][-1].split(".")[-2:-1]
+        if not _is_norm(self.node) or ending != [self.node.path[-1]]:
+            return False
+        before = self._siblings[self._siblings.index(self.node) - 1]
+        return all(param.kind == "embedding" for param in before.params())
+
+    @functools.cached_property
     def guess(self) -> Guess:
         """By whether it could take in what the last block gives out."""
         model, leader = self.node.model, self.leader

@@ -166,10 +166,11 @@ class Layout:
                     return depth if depth > 1 else 0
         elif passed := self._passed(name, near):
             if len(passed) < sum(len(run.depths) for run in near):
-                return min(passed) if len(near) == 1 or side is not False else end
+                is_past = len(near) > 1 and (side is False or min(passed) == 1)
+                return end if is_past else min(passed)
             if runs_as_listed:
                 return end
-            feeds = loose.takes_an_image if side is None else side
+            feeds = loose.takes_an_image or loose.normalises_a_table if side is None else side
             return loose.doubt_if_listed_last or (start if feeds else end)
         # Frameworks list a module's own parameters before its children's, whatever they do.
         elif len(below) > 1 and (side is None or runs_as_listed):

@@ -19,6 +19,7 @@ from lrplan._parameters.tree import (
 from lrplan._parameters.vocabulary import (
     ATTENTION_WORDS,
     LISTS_OF_BLOCKS,
+    MIDDLE_WORDS,
     NECK_WORDS,
     QUERY_WORDS,
     STEM_WORDS,
@@ -28,13 +29,14 @@ from lrplan._parameters.vocabulary import (
 _RANKED = (
     {"backbone"},
     {"encoder", "encoders", "enc", "down", "downs", "pre"},
-    {"mid", "middle", "bottleneck", "bridge"},
+    MIDDLE_WORDS,
     {"decoder", "decoders", "dec", "up", "ups", "post"},
 )
 _BACKBONE, _DOWN, _MIDDLE, _UP = range(4)
 _RANKED_LISTS = {"input_blocks": _DOWN, "output_blocks": _UP}
-_MODALITIES = {"text", "txt", "language", "vision", "visual", "image", "img", "video"}
-_MODALITIES |= {"audio", "speech"}
+# What a network with an input of its own is called: after that input, or after its task.
+_NETWORKS = {"text", "txt", "language", "vision", "visual", "image", "img", "video", "audio"}
+_NETWORKS |= {"speech", "actor", "critic", "policy", "value", "generator", "discriminator"}
 _COPIES = {"ema", "teacher", "target", "momentum"}
 
 
@@ -85,7 +87,7 @@ class _Part:
     def takes_input(self) -> bool:
         model, names = self.node.model, self.node.names
         inside = {name for stack in self.compound for block in stack.blocks for name in block}
-        if _MODALITIES.intersection(words(self.title)):
+        if _NETWORKS.intersection(words(self.title)):
             return True
         # A first convolution of one channel takes in sound. In a block it is a depthwise one.
         first = next(matrices(model, names), None) if model.ordered else None

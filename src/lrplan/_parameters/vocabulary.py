@@ -8,6 +8,7 @@ STEM_WORDS = {"embed", "embedding", "embeddings", "embedder", "emb", "stem", "wt
 POSITION_WORDS = {"pos", "position", "positions", "positional", "rel", "relative", "distance"}
 QUERY_WORDS = {"query", "queries"}
 ATTENTION_WORDS = {"attn", "attention"}
+MIDDLE_WORDS = {"mid", "middle", "bottleneck", "bridge"}
 NECK_WORDS = {"neck", "fpn", "pyramid", "lateral", "laterals", "aux", "predictor"}
 HEAD_WORDS = {"head", "heads", "classifier", "pooler"}
 
