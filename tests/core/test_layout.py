@@ -9,7 +9,7 @@ OUTSIDE = (
     "_cli",
     "_plot",
     "keras",
-    "lightning.py",
+    "lightning",
     "optax",
     "paddle",
     "tools",
