@@ -64,6 +64,16 @@ def test_depth_that_cannot_be_known_is_refused_until_the_stack_is_named(keys):
     assert Run({"lr": 1, "layer_decay": named, **keys}, model).lr("c", 9) in (1, 2)
 
 
+def test_role_selects_embeddings_and_matrices_only():
+    rules = [{"role": "Hidden", "lr_mult": 2}, {"role": ["input", "output"], "lr_mult": 3}]
+    run = Run({"lr": 1, "rules": rules}, MODEL)
+    assert run.rates() == {"input_output": 3, "hidden": 2, "default": 1}
+    assert [run.lr(name) for name in ("embed", "fc.weight", "fc.bias", "head")] == [3, 2, 1, 3]
+    assert "role        output" in run.explain("head")
+    with refused("rule 1", "is no role", '"hidden"'):
+        Plan(lr=1, rules=[{"role": "hiden", "lr": 1}])
+
+
 def test_frozen_after_combines_with_frozen_until_from_another_rule():
     rules = [
         {"match": "head", "frozen_until": 2},

@@ -59,6 +59,8 @@ def test_a_scripted_run_goes_as_it_did(binding, algorithm, source):
     found = scripted.after_the_save(bind, algorithm, weights, saved)
     assert_weights(found["weights"], expected, binding)
     assert_told(found, expected)
+    for model in found["state"]["models"]:
+        model.pop("structure", None)  # which version 1 did not have
     assert found["state"] == dump(restore(expected["state"]))
     for key in ("table", "explain", "warnings"):
         assert found[key] == expected[key]

@@ -30,6 +30,7 @@ def dump(timeline: Timeline) -> dict[str, Any]:
     for era in timeline.eras:
         if not models or (era.model is not models[-1] and era.model != models[-1]):
             models.append(era.model)
+        models[-1] = era.model  # of equal ones, the latest may know more of the structure
         eras.append(_dump_era(era, len(models) - 1))
     return {
         "format": "lrplan",
@@ -68,7 +69,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
         "decays": dict(model.decays),
         "variants": dict(model.option_sets),
         "multipliers": dict(model.multipliers),
-        **_those_set(rates=dict(model.rates)),
+        **_those_set(rates=dict(model.rates), structure=spell(model.structure)),
     }
 
 
@@ -117,6 +118,7 @@ _Step = Annotated[StrictInt, Field(ge=0)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Param = tuple[str, list[int], str, list[str], bool]
+_Module = tuple[str, tuple[tuple[str, _Step], ...], tuple[tuple[str, tuple[_Step, ...]], ...]]
 _RuleIndex = Annotated[StrictInt, Field(ge=-1)]
 
 
@@ -143,12 +145,17 @@ class _Model(_Stored):
     variants: dict[str, int]
     multipliers: dict[str, _Amount]
     rates: dict[str, _Amount] = {}
+    structure: tuple[_Module, ...] = ()
 
     def restored(self) -> Model:
         params = tuple(Param(*row) for row in self.params)
         others = tuple((place, Param(*row)) for place, row in self.others)
         inherited = (self.algorithm, self.decays, self.variants, self.multipliers)
-        return Model(params, self.ordered, *inherited, others, self.rates)
+        for index, (_, children, graph) in enumerate(self.structure):
+            ahead = (fed >= step for step, (_, feeders) in enumerate(graph) for fed in feeders)
+            if any(row >= index for _, row in children) or any(ahead):
+                raise ValueError("its model's structure is out of order")
+        return Model(params, self.ordered, *inherited, others, self.rates, self.structure)
 
 
 class _Group(_Stored):

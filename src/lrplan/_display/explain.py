@@ -45,6 +45,8 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
     rows = [(what, f"{lr:.6g} {_source(era, name, 'lr')}")]
     if not plan.layer_decay and resolution.depth is not None:
         rows.append(("depth", str(resolution.depth)))
+    if resolution.role:
+        rows.append(("role", resolution.role))
     notes = {"own rate": ", the learning_rate that the model gave it"}
     if plan.layer_decay:
         power = f"{plan.layer_decay.factor:g}^{resolution.depth}"

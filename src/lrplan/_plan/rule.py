@@ -8,13 +8,14 @@ from pydantic import Field
 from lrplan._errors import PlanError, nearest, quote, within
 from lrplan._parameters.param import KINDS
 from lrplan._parameters.patterns import Patterns
+from lrplan._parameters.roles import ROLES
 from lrplan._plan.options import TrustSpec
 from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, PlainPickle
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length
 from lrplan._schedules.phase import Amount, PhaseList, Phases
 
-SELECTORS = ("match", "regex", "kind", "depth", "exclude")
+SELECTORS = ("match", "regex", "kind", "depth", "role", "exclude")
 # Each setting is settled by the first rule that sets one of its keys.
 SETTINGS = {
     "lr": ("lr", "lr_mult"),
@@ -29,12 +30,14 @@ SETTINGS = {
 _DEPTH = r"[0-9]{1,9}(\.\.[0-9]{0,9})?|\.\.[0-9]{1,9}"
 
 
-def _parse_kind(value: object) -> str:
-    kind = str(value).strip().lower()
-    if kind not in KINDS:
-        fix = f"{nearest(kind, KINDS)}The kinds are: {', '.join(KINDS)}."
-        raise PlanError(f"{quote(value)} is no kind", fix)
-    return kind
+def _one_of(choices: tuple[str, ...], what: str) -> ParsedBy:
+    def parse(value: object) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            fix = f"{nearest(choice, choices)}The {what}s are: {', '.join(choices)}."
+            raise PlanError(f"{quote(value)} is no {what}", fix)
+        return choice
+
+    return ParsedBy(parse, {"enum": list(choices)})
 
 
 def _parse_depth(value: object) -> int | str:
@@ -66,7 +69,8 @@ def _parse_regex(value: object) -> str:
     return value
 
 
-_Kind = Annotated[str, ParsedBy(_parse_kind, {"enum": list(KINDS)})]
+_Kind = Annotated[str, _one_of(KINDS, "kind")]
+_Role = Annotated[str, _one_of(ROLES, "role")]
 _Depth = Annotated[
     int | str, ParsedBy(_parse_depth, {"type": ["integer", "string"], "pattern": f"^({_DEPTH})$"})
 ]
@@ -91,6 +95,9 @@ class Rule(PlainPickle):
             two or more dimensions) and `vector` (the rest).
         depth: Selects by layer decay's numbering, with or without `layer_decay`: 2, "0..2" or
             "3..", or any of a list. The head has depth 0, and the last block depth 1.
+        role: Selects embeddings and matrices by one role, or any of a list: `input` (embeddings,
+            and what feeds the blocks), `output` (the last layer of each head) and `hidden` (the
+            rest).
         exclude: Patterns that a name must not match.
         optional: Whether the rule, and each of its patterns, may match nothing. Otherwise that is a
             mistake.
@@ -123,6 +130,7 @@ class Rule(PlainPickle):
     regex: Annotated[str, ParsedBy(_parse_regex, {"type": "string"})] | None = None
     kind: Annotated[tuple[_Kind, ...], Field(min_length=1), ONE_OR_MORE] | None = None
     depth: Annotated[tuple[_Depth, ...], Field(min_length=1), ONE_OR_MORE] | None = None
+    role: Annotated[tuple[_Role, ...], Field(min_length=1), ONE_OR_MORE] | None = None
     exclude: Patterns | None = None
     optional: bool = False
     lr: NonNegative | None = None

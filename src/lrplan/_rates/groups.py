@@ -101,7 +101,7 @@ def unused(label: str, taken: set[str]) -> str:
 def _title(plan: Plan, index: int) -> str:
     rule = plan.rules[index]
     depths = (f"depth_{re.sub(r'[.]+$', '_up', str(depth))}" for depth in rule.depth or ())
-    title = slug([*(rule.match or ()), *(rule.kind or ()), *depths])
+    title = slug([*(rule.match or ()), *(rule.kind or ()), *(rule.role or ()), *depths])
     if not title and not rule.regex and not rule.exclude:
         return "default"
     return title if 0 < len(title) <= 40 else f"rule_{index + 1}"

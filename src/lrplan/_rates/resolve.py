@@ -1,11 +1,13 @@
 """Settling each parameter's settings from the rules, its kind and its depth."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lrplan._errors import KeyPath, PlanError, quote, within
 from lrplan._parameters.depth import exponents
 from lrplan._parameters.param import Model
+from lrplan._parameters.roles import roles
 from lrplan._plan.options import LayerDecay, Trust
 from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._rates.selection import Selector, Winners
@@ -43,6 +45,7 @@ class Resolution(NamedTuple):
     winners: Winners
     depth: int | None
     factors: tuple[tuple[str, float], ...] = ()  # of the peak, by name
+    role: str | None = None  # only if a rule selects by it
     unheeded: Winners = ()  # the winners of a parameter that the user froze
 
 
@@ -57,8 +60,9 @@ class _Own(NamedTuple):
 
 def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
     """Each parameter's resolution, by name. Parameters that fare alike share one."""
-    depths = _depths(plan, model)
-    selector = Selector(plan.rules, model, depths)
+    depths = _found(exponents, plan, model, "depth", "layer_decay", "thaw")
+    role_of = _found(roles, plan, model, "role")
+    selector = Selector(plan.rules, model, depths, role_of)
     winners = [selector.winners(param) for param in model.params]
     selector.check_every_rule_counts()
     keeps_decay = "weight_decay" not in plan.model_fields_set
@@ -78,22 +82,24 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
                 model.option_sets.get(name, 0),
                 model.multipliers.get(name, 1.0),
             )
-        key = (won, depths.get(name), param.frozen, own)
+        key = (won, depths.get(name), role_of.get(name), param.frozen, own)
         if (resolution := known.get(key)) is None:
             resolution = known[key] = _resolution(plan, frame, *key)
         resolutions[name] = resolution
     return resolutions
 
 
-def _depths(plan: Plan, model: Model) -> dict[str, int]:
-    """Each parameter's depth, if the plan has any use for it."""
-    uses: list[KeyPath] = [(key,) for key in ("layer_decay", "thaw") if getattr(plan, key)]
-    uses += [("rules", index, "depth") for index, rule in enumerate(plan.rules) if rule.depth]
+def _found(
+    find: Callable[..., dict[str, Any]], plan: Plan, model: Model, selector: str, *keys: str
+) -> dict[str, Any]:
+    """Each parameter's depth or role, if that selector or one of these keys has a use for it."""
+    uses: list[KeyPath] = [(key,) for key in keys if getattr(plan, key)]
+    uses += [("rules", i, selector) for i, rule in enumerate(plan.rules) if getattr(rule, selector)]
     if not uses:
         return {}
     named = plan.layer_decay or LayerDecay(factor=1)
     with within(*uses[0]):
-        return exponents(model.whole(), named.layers, named.before, named.after)
+        return find(model.whole(), named.layers, named.before, named.after)
 
 
 def _values(plan: Plan, winners: Winners) -> dict[str, Any]:
@@ -106,6 +112,7 @@ def _resolution(
     frame: Frame,
     winners: Winners,
     depth: int | None,
+    role: str | None,
     user_frozen: bool,
     own: _Own,
 ) -> Resolution:
@@ -151,7 +158,7 @@ def _resolution(
         stop=stop,
         warms_up=bool(plan.thaw and plan.thaw.warmup.amount and "frozen" not in index_of),
     )
-    return Resolution(settings, winners, depth, tuple(factors.items()))
+    return Resolution(settings, winners, depth, tuple(factors.items()), role)
 
 
 def _training_span(

@@ -14,9 +14,15 @@ _IF_MISSING = "If this model may lack it, add `optional: true`."
 
 
 class Selector:
-    def __init__(self, rules: tuple[Rule, ...], model: Model, depths: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        rules: tuple[Rule, ...],
+        model: Model,
+        depths: Mapping[str, int],
+        roles: Mapping[str, str],
+    ) -> None:
         self._rules = rules
-        self._model = model
+        self._model, self._roles = model, roles
         self._depths = depths if any(rule.depth for rule in rules) else {}
         # A rule that only names its groups competes for a setting of its own.
         self._settings = [rule._settings() or {"name": ("name", rule.name)} for rule in rules]
@@ -32,7 +38,7 @@ class Selector:
     def winners(self, param: Param) -> Winners:
         outcome = self._outcome(param.name)
         outcomes = (outcome, *map(self._outcome, param.aliases)) if param.aliases else (outcome,)
-        key = (outcomes, param.kind, self._depths.get(param.name))
+        key = (outcomes, param.kind, self._depths.get(param.name), self._roles.get(param.name))
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._settle(param, outcomes)
         return known
@@ -57,6 +63,7 @@ class Selector:
                     and (not rule.regex or index in hits)
                     and (not rule.kind or param.kind in rule.kind)
                     and (not rule.depth or any(depth in depths_in(d) for d in rule.depth))
+                    and (not rule.role or self._roles.get(param.name) in rule.role)
                     and not under_any_name.intersection(rule.exclude or ())
                 ):
                     for setting in self._settings[index]:

@@ -79,6 +79,7 @@ def as_data(run: Run, with_parameters: bool = True) -> dict[str, Any]:
             "shape": list(param.shape),
             "aliases": list(param.aliases),
             "depth": resolution.depth,
+            **({"role": resolution.role} if resolution.role else {}),
             "rules": {key: rule + 1 for key, rule in resolution.winners},
         }
     return {"step": step, "total": era.total, "rates": run.rates(), "parameters": parameters}
