@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import paddle
 import pytest
-from helpers import close, refused
+from helpers import close, one_warning, refused
 from paddle import nn
 
 import lrplan.paddle
@@ -162,3 +164,77 @@ def test_explain_credits_a_parameters_own_rate_to_the_model():
         "  own rate    x 0.5, the learning_rate that the model gave it",
     ]
     assert "own rate" not in run.explain("bias")
+
+
+def test_freezing_and_unfreezing_after_binding_act_as_in_paddles_own_optimizer():
+    ours, theirs = net(), net()
+    for model in (ours, theirs):
+        model.bn.bias.stop_gradient = True
+    stock = paddle.optimizer.AdamW(0.01, parameters=theirs.parameters(), weight_decay=0.1)
+    planned = lrplan.paddle.optimizer(ours, {"lr": 0.01, "weight_decay": 0.1})
+    for model, optimizer in ((ours, planned), (theirs, stock)):
+        train(model, optimizer, 2)
+        model.bn.bias.stop_gradient, model.head.bias.stop_gradient = False, True
+        train(model, optimizer, 2)
+    for layer in ("bn", "head"):
+        np.testing.assert_allclose(ours[layer].bias.numpy(), theirs[layer].bias.numpy(), 1e-5)
+    assert (planned.run.lr("bn.bias", 1), planned.run.lr("bn.bias", 2)) == (0, 0.01)
+
+
+def test_a_layer_that_is_replaced_is_noticed_and_a_resized_tensor_refused():
+    optimizer = lrplan.paddle.optimizer(model := net(), SGD)
+    model.body = nn.Linear(2, 2)
+    loss(model).backward()
+    with one_warning('"body.weight"', "Bind the plan again", category=UserWarning):
+        for _ in range(2):
+            optimizer.step()
+    with paddle.no_grad():
+        paddle.assign(paddle.zeros([3]), model.head.bias)
+    before = model.head.weight.numpy()
+    with refused('"head.bias" was resized'):
+        optimizer.step()
+    assert (model.head.weight.numpy() == before).all()
+
+
+def test_need_clip_and_minimizes_own_list_of_parameters_hold():
+    model = net(need_clip=False)
+    optimizer = lrplan.paddle.optimizer(model, SGD, grad_clip=nn.ClipGradByGlobalNorm(1e-3))
+    assert train(model, optimizer, 1) == 1
+    (value := loss(model)).backward()
+    optimizer.minimize(value, parameters=[model.bn.bias])
+    assert (-model.head.bias.item(), optimizer.run.step) == (1, 2)
+
+
+def test_gradients_that_fleet_gathers_in_main_grad_are_applied():
+    optimizer = lrplan.paddle.optimizer(model := net(), SGD)
+    model.head.bias.main_grad = paddle.ones([1])
+    optimizer.step()
+    assert model.head.bias.item() == -1
+
+
+def test_paddles_model_resumes_and_its_plateau_callback_cuts_the_rate(tmp_path):
+    def prepared():
+        model = paddle.Model(network := net())
+        model.prepare(optimizer := lrplan.paddle.optimizer(network, {"lr": 0.1}), nn.MSELoss())
+        return model, network, optimizer
+
+    batch = [np.float32([[1, 2], [0, -3]])], [np.float32([[9], [9]])]
+    first, second = prepared(), prepared()
+    first[0].train_batch(*batch)
+    (cutter := paddle.callbacks.ReduceLROnPlateau(patience=1, verbose=0)).set_model(first[0])
+    for _ in range(2):
+        cutter.on_eval_end({"loss": [1.0]})
+    first[0].save(str(tmp_path / "saved"))
+    second[0].load(str(tmp_path / "saved"))
+    for model, network, optimizer in (first, second):
+        model.train_batch(*batch)
+        assert (network.head.bias.item(), optimizer.run.step) == close((0.11, 2), rel=1e-3)
+
+
+def test_a_copy_of_model_and_optimizer_trains_on_alone():
+    optimizer = lrplan.paddle.optimizer(model := net(), Plan(optimizer="lamb", lr=0.1))
+    before = train(model, optimizer, 1)
+    twins = copy.deepcopy((model, optimizer))
+    after = train(*twins, 1)
+    assert (-model.head.bias.item(), train(model, optimizer, 1)) == (before, after)
+    assert twins[1].run.trust_ratios() == optimizer.run.trust_ratios() != {}

@@ -1,16 +1,21 @@
 """Saved state for bindings that keep their own moments: flat, by name, with the run as text."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from lrplan._checkpoints.state import damaged, dump, restore
+from lrplan._checkpoints.state import damaged, dump, misfit, restore
 from lrplan._errors import PlanError, quote
-from lrplan._history.timeline import Timeline
-from lrplan._parameters.param import Model
-from lrplan._updates.rules import Moments
+from lrplan._history.timeline import Change, Timeline
+from lrplan._updates.rules import Moments, moment_names
 
 RUN_KEY = "lrplan"
+
+
+class Saved(NamedTuple):
+    timeline: Timeline
+    counts: dict[str, int]  # each parameter's own updates
+    moments: dict[str, Moments]
 
 
 def flatten(
@@ -23,27 +28,59 @@ def flatten(
     return {RUN_KEY: json.dumps(record, separators=(",", ":")), **arrays}
 
 
-def unflatten(text: str, arrays: Mapping[str, Any]) -> tuple[Timeline, dict[str, int], list[Any]]:
-    """The saved run, the counts, and each moment as (parameter, key, array)."""
+def unflatten(text: str | bytes, arrays: Mapping[str, Any], read: Callable[[Any], Any]) -> Saved:
+    """What `flatten` was given, if it is whole. `read` makes a NumPy array of a stored one."""
     try:
         record = json.loads(text)
-        found = [(n, k, arrays[f"moment_{i}"]) for i, (n, k) in enumerate(record["moments"])]
-        return restore(record["run"]), {n: int(c) for n, c in record["counts"].items()}, found
+        saved = Saved(restore(record["run"]), dict(record["counts"].items()), {})
+        for index, (name, key) in enumerate(record["moments"]):
+            saved.moments.setdefault(name, {})[key] = array = read(arrays[f"moment_{index}"])
+            check_moment(name, key, array)
+        _check_whole(saved)
     except PlanError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OSError) as error:
         raise damaged(f"{type(error).__name__}: {error}") from None
+    return saved
 
 
-def for_model(
-    model: Model, counts: dict[str, int], found: list[Any]
-) -> tuple[dict[str, int], dict[str, Moments]]:
-    """The counts and moments that this model's parameters get, under their first names."""
-    params = model.by_name
-    moments: dict[str, Moments] = {}
-    for name, key, array in found:
-        if name in params and not params[name].frozen:
-            if tuple(getattr(array, "shape", (None,))) != params[name].shape:
-                raise damaged(f"the {key} of {quote(name)} has the wrong shape")
-            moments.setdefault(params[name].name, {})[key] = array
-    return {params[n].name: c for n, c in counts.items() if n in params}, moments
+def check_moment(name: str, key: str, array: Any) -> None:
+    if "float" not in str(getattr(array, "dtype", None)):
+        raise damaged(f"the {key} of {quote(name)} is no array of real numbers")
+    if key in ("nu", "nu_max") and (array < 0).any():
+        raise damaged(f"the {key} of {quote(name)}, a mean of squares, is negative")
+
+
+def _check_whole(saved: Saved) -> None:
+    eras = saved.timeline.eras
+    # Momentum may have been added since a parameter's last update, and a parameter that the user
+    # froze lost its moments. All else that was ever updated has them.
+    needed = set.intersection(*(set(moment_names(era.optimizer)) for era in eras))
+    models = {id(era.model): era.model for era in eras}.values()
+    excused = {param.name for model in models for param in model.params if param.frozen}
+    known = {name for model in models for name in model.by_name}
+    for name in {**saved.counts, **saved.moments}:
+        count, own = saved.counts.get(name), saved.moments.get(name, {})
+        if name not in known:
+            raise damaged(f"{quote(name)} is no parameter of its run")
+        if type(count) is not int or not 0 <= count < 2**31:
+            raise damaged(f"{quote(name)} has no valid count of updates")
+        if missing := sorted(needed - own.keys()):
+            if own or (count and name not in excused):
+                raise damaged(f"the {missing[0]} of {quote(name)} is missing")
+            saved.counts[name] = 0
+
+
+def for_model(change: Change, saved: Saved) -> Saved:
+    """The counts and moments that today's parameters get, under their first names."""
+    params = change.timeline.era.model.by_name
+    found = Saved(change.timeline, {}, {})
+    for name, count in saved.counts.items():
+        if (owner := change.owner(name)) is None:
+            continue
+        found.counts[owner] = count
+        for key, array in saved.moments.get(name, {}).items():
+            if array.shape != params[owner].shape:
+                raise misfit(owner, key, array.shape, params[owner].shape)
+            found.moments.setdefault(owner, {})[key] = array
+    return found

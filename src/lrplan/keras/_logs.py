@@ -1,22 +1,48 @@
-"""Rates in the logs of `fit`."""
+"""Rates in the logs of `fit`, and a metric from them for the plan's plateau."""
 
 from typing import Any
 
 import keras
 
-from lrplan._errors import PlanError
+from lrplan._errors import PlanError, quote, some
 from lrplan._run import controller_of
-from lrplan.keras._optimizer import planned_optimizer_of
+from lrplan.keras._optimizer import PlannedOptimizer, planned_optimizer_of
 
 
 class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
     """Adds the rates of each epoch's last update to its logs. List it before any logger.
 
-    `learning_rate` is the highest, and each group has `learning_rate/<label>`.
+    `learning_rate` is the highest, and each group has `learning_rate/<label>`. The keys stay those
+    of the first epoch until the plan changes: a group that is adjusted in part shows its highest.
+
+    Args:
+        monitor: The key of the logs that feeds the plan's `plateau`, if it has one, such as
+            `"val_loss"`.
 
     Raises:
-        PlanError: During `fit`, if the model obeys no plan.
+        PlanError: During `fit`, if the model obeys no plan, or the logs lack `monitor`.
     """
+
+    def __init__(self, monitor: str | None = None) -> None:
+        super().__init__()
+        self.monitor = monitor
+        self._epochs = 0
+        self._labelled: object = None  # the plan and the parameters that `_groups` is of
+        self._groups: dict[str, list[str]] = {}
+
+    def _optimizer(self) -> PlannedOptimizer:
+        optimizer = planned_optimizer_of(self.model)
+        if optimizer is None:
+            raise PlanError("the model obeys no plan", "Compile it with lrplan.keras.optimizer.")
+        return optimizer
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        """Keras calls this.
+
+        Args:
+            logs: Unused.
+        """
+        self._optimizer()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         """Keras calls this.
@@ -25,8 +51,37 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
             epoch: The epoch that ended.
             logs: Its logs, to which the rates are added.
         """
-        optimizer = planned_optimizer_of(self.model)
-        if optimizer is None:
-            raise PlanError("the model obeys no plan", "Compile it with lrplan.keras.optimizer.")
+        optimizer = self._optimizer()
         if logs is not None:
-            logs.update(controller_of(optimizer.run).logs())
+            logs.update(self._rates(optimizer))
+            if optimizer.run.plan.plateau:
+                self._feed(optimizer, logs)
+
+    def _rates(self, optimizer: PlannedOptimizer) -> dict[str, float]:
+        timeline = controller_of(optimizer.run).timeline()
+        step = max(timeline.step - 1, timeline.known_from)
+        era = timeline.era_at(step)
+        if self._labelled != (era.request.plan, era.model):
+            self._labelled = (era.request.plan, era.model)
+            self._groups = {each.label: each.names for each in era.groups if not each.user_frozen}
+        rates = {
+            f"learning_rate/{label}": max(
+                era.rate(index, step) for index in {era.index_of[name] for name in names}
+            )
+            for label, names in self._groups.items()
+        }
+        return {"learning_rate": max(rates.values()), **rates}
+
+    def _feed(self, optimizer: PlannedOptimizer, logs: dict[str, Any]) -> None:
+        if self.monitor is None:
+            self._epochs += 1
+            if self._epochs > 1:  # by now a later callback has had its turn
+                optimizer._binding.warn_if_unfed()  # noqa: SLF001
+        elif self.monitor in logs:
+            optimizer.run.observe(logs[self.monitor])
+        elif not self.monitor.startswith("val_") or any(key.startswith("val_") for key in logs):
+            # Only an epoch that `validation_freq` skips may lack it.
+            raise PlanError(
+                f"the logs have no {quote(self.monitor)} to feed the plateau",
+                f"Monitor one of {some(list(logs), 8)}.",
+            )

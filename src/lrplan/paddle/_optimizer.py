@@ -9,13 +9,12 @@ import numpy as np
 import paddle
 
 from lrplan._checkpoints import by_name
-from lrplan._errors import PlanError, quote
+from lrplan._errors import PlanError
 from lrplan._plan.optimizers import Optimizer
 from lrplan._plan.plan import PlanSource
 from lrplan._run import (
     Binding,
     Controller,
-    Era,
     Request,
     TotalLike,
     Units,
@@ -24,8 +23,9 @@ from lrplan._run import (
     run_for,
 )
 from lrplan._schedules.maths import SCALAR
-from lrplan._updates import rules
-from lrplan.paddle._names import describe, own_multiplier
+from lrplan._updates import interrupts, rules
+from lrplan.paddle._names import describe
+from lrplan.paddle._weights import Weights, gradient_of
 
 _MASTER = "master"  # among a half-precision weight's moments, the weight in float32
 
@@ -56,13 +56,19 @@ def optimizer(
     Raises:
         PlanError: If the plan has a mistake, the graph is static, or a parameter has a regularizer.
     """
-    if not paddle.in_dynamic_mode():
-        raise PlanError("static graphs are not supported", "Call paddle.disable_static().")
+    _require_dynamic_mode()
     described, tensors = describe(model)
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
-    trained = {param.name: tensors[param.name] for param in described.params if not param.frozen}
-    return PlannedOptimizer(controller, trained, grad_clip)
+    return PlannedOptimizer(controller, Weights(model, tensors), grad_clip)
+
+
+def _require_dynamic_mode() -> None:
+    if not paddle.in_dynamic_mode():
+        raise PlanError(
+            "static graphs are not supported",
+            "Call paddle.disable_static(), and keep the optimizer's step out of to_static.",
+        )
 
 
 def _tensor(value: Any, like: Any) -> Any:
@@ -86,57 +92,87 @@ def _widened(tensor: Any) -> Any:
     return tensor if tensor.dtype == paddle.float64 else tensor.astype("float32")
 
 
+def _stored(array: Any) -> Any:
+    """`paddle.Model.load` unpickles a file itself, which leaves each tensor as (name, array)."""
+    return np.array(array[1] if isinstance(array, tuple) else array)
+
+
 class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[misc]
-    def __init__(self, controller: Controller, tensors: dict[str, Any], grad_clip: Any) -> None:
-        super().__init__(0.0, list(tensors.values()), grad_clip=grad_clip)
+    def __init__(self, controller: Controller, weights: Weights, grad_clip: Any) -> None:
+        # With those that the user froze: once unfrozen, they must be unscaled and cleared too.
+        super().__init__(0.0, list(weights.tensors.values()), grad_clip=grad_clip)
         self.run = run_for(controller)
-        self._tensors = tensors
+        self._weights = weights
         self._multi_precision = True  # amp.decorate(master_weight=False) turns it off
         self._counts: dict[str, int] = {}
         self._moments: dict[str, rules.Moments] = {}
         self._ratios: dict[str, Any] = {}
         controller.binding = self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        controller_of(self.run).binding = self
+
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self._ratios.items()}
 
-    @paddle.no_grad()  # type: ignore[untyped-decorator]
     def step(self) -> None:
-        era, step = controller_of(self.run).era, self.run.step
-        reached = {name: t for name, t in self._tensors.items() if t.grad is not None}
+        self._step(None)
+
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> tuple[None, None]:
+        """As in Paddle's dynamic mode, this follows `loss.backward()`."""
+        self._step(set(map(id, parameters)) if parameters else None)
+        return None, None
+
+    @paddle.no_grad()  # type: ignore[untyped-decorator]
+    def _step(self, only: set[int] | None) -> None:
+        _require_dynamic_mode()
         # GradScaler steps an optimizer even after an overflow, and leaves the skipping to it.
         overflowed = bool(self._get_auxiliary_var("found_inf"))
         self._set_auxiliary_var("found_inf", overflowed)
+        controller = controller_of(self.run)
+        reached = self._weights.reached(controller)
         if overflowed or not reached:
             return
+        era, step = controller.era, controller.step
         # Frozen tensors keep their gradients: to_static and DataParallel read `stop_gradient`
         # once, and would never see a thaw.
-        names = [name for name in reached if not era.group_of(name).frozen(step)]
+        names = [
+            name
+            for name, tensor in reached.items()
+            if not era.group_of(name).frozen(step) and (only is None or id(tensor) in only)
+        ]
         for name in names:
-            self._check_weight(name, reached[name], era)
-        pairs = [(reached[name], reached[name].grad) for name in names]
+            self._weights.check(name, controller)
+        pairs = [(reached[name], gradient_of(reached[name])) for name in names]
         if self._grad_clip is not None and pairs:
             pairs = self._grad_clip(pairs)
-        rates, decays, scheduled = (
-            era.next_rates(step),
-            era.next_decays(step),
-            era.scheduled_options(step),
-        )
-        for name, (_, grad) in zip(names, pairs, strict=True):
-            index = era.index_of[name]
-            self._counts[name] = count = self._counts.get(name, 0) + 1
-            optimizer, trust = era.groups[index].optimizer, era.groups[index].trust
-            options = optimizer.__dict__ | scheduled
-            debias = rules.debiasing(optimizer, options, count, SCALAR)
-            trusts = [(None, trust)] if trust else []
-            args = rules.UpdateArgs(rates[index], decays[index] or None, debias, trusts)
-            self._update(name, _widened(grad), optimizer, options, args)
-        self.run.advance()
+        rates, decays = era.next_rates(step), era.next_decays(step)
+        scheduled = era.scheduled_options(step)
+        with interrupts.held_back():
+            for name, (_, grad) in zip(names, pairs, strict=True):
+                index, count = era.index_of[name], self._counts.get(name, 0) + 1
+                optimizer, trust = era.groups[index].optimizer, era.groups[index].trust
+                options = optimizer.__dict__ | scheduled
+                debias = rules.debiasing(optimizer, options, count, SCALAR)
+                trusts = [(None, trust)] if trust else []
+                args = rules.UpdateArgs(rates[index], decays[index] or None, debias, trusts)
+                self._update(name, _widened(grad), optimizer, options, args)
+                self._counts[name] = count
+                controller.set_step(step + 1)  # it counts once a weight has moved, come what may
+            controller.set_step(step + 1)
+        controller.warn_if_past_total()
 
     def _update(
         self, name: str, grad: Any, optimizer: Optimizer, options: Any, args: rules.UpdateArgs
     ) -> None:
-        weight, held = self._tensors[name], self._moments.get(name, {})
+        weight, held = self._weights.tensors[name], self._moments.get(name, {})
         wide = _widened(weight)
         if _MASTER in held:  # but where something else has written the weight, that holds
             rounded = _widened(held[_MASTER].astype(weight.dtype))
@@ -155,24 +191,6 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         if ratio is not None:
             self._ratios[name] = ratio
 
-    @staticmethod
-    def _check_weight(name: str, weight: Any, era: Era) -> None:
-        if weight.grad.is_selected_rows():
-            raise PlanError(
-                f"{quote(name)} has a sparse gradient", "Build the layer with sparse=False."
-            )
-        own = own_multiplier(weight)
-        if own != era.model.multipliers.get(name, 1.0):
-            raise PlanError(
-                f"the learning_rate of {quote(name)} was set to {own} behind the plan's back",
-                "Use optimizer.run.scale(factor, match=...).",
-            )
-
-    def minimize(self, loss: Any, *arguments: Any, **keywords: Any) -> tuple[None, None]:
-        """As in Paddle's dynamic mode, this follows `loss.backward()`."""
-        self.step()
-        return None, None
-
     def get_lr(self) -> float:
         """The highest rate of the next update."""
         return max(self.run.rates().values())
@@ -185,6 +203,27 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
 
     set_lr_scheduler = set_lr
 
+    @property
+    def _learning_rate(self) -> float:
+        return self.get_lr()
+
+    @_learning_rate.setter
+    def _learning_rate(self, value: Any) -> None:
+        """`paddle.callbacks.ReduceLROnPlateau` cuts the rate by writing this."""
+        if not hasattr(self, "run"):  # the base class is being built
+            return
+        if not isinstance(value, float) or not 0 < value <= self.get_lr():
+            self.set_lr(value)
+        self.run.scale(value / self.get_lr())
+
+    def apply_gradients(self, *arguments: Any, **keywords: Any) -> None:
+        raise PlanError(
+            "this optimizer updates the model that it was bound to, from the gradients it holds",
+            "Call step() or minimize(loss). For more parameters, bind the plan again.",
+        )
+
+    _apply_optimize = _add_param_group = apply_gradients
+
     def state_dict(self) -> dict[str, Any]:
         return by_name.flatten(controller_of(self.run).timeline(), self._counts, self._moments)
 
@@ -196,15 +235,17 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
                 "that change from process to process",
                 "Load none, and call optimizer.run.advance(n) with the updates that are done.",
             )
-        past, counts, found = by_name.unflatten(state_dict[by_name.RUN_KEY], state_dict)
+        saved = by_name.unflatten(state_dict[by_name.RUN_KEY], state_dict, _stored)
         controller = controller_of(self.run)
-        change = controller.resumed(past)
-        counts, moments = by_name.for_model(controller.era.model, counts, found)
+        change = controller.resumed(saved.timeline)
+        _, counts, moments = by_name.for_model(change, saved)
         for name, own in moments.items():
-            place = self._tensors[name].place
-            own.update({key: paddle.to_tensor(np.array(a), place=place) for key, a in own.items()})
+            weight = self._weights.tensors[name]
+            dtype = "float64" if weight.dtype == paddle.float64 else "float32"
+            for key, array in own.items():
+                own[key] = paddle.to_tensor(array.astype(dtype), place=weight.place)
         controller.commit(change)
-        self._counts, self._moments = counts, moments
+        self._counts, self._moments, self._ratios = counts, moments, {}
         announce(change.warning)
 
     load_state_dict = set_state_dict
