@@ -10,7 +10,7 @@ from helpers import ROOT, close, one_warning, refused
 
 import lrplan.optax
 from lrplan import Plan
-from lrplan.optax import _curves, optimizer, resume, run_of, with_run
+from lrplan.optax import _curves, optimizer, rates, resume, run_of, with_run
 
 PARAMS = {"body": [{"w": jnp.ones(2)}], "head": {"w": jnp.ones(3)}}
 PLAN = Plan(lr=0.5, schedule={"linear": 8})
@@ -154,7 +154,8 @@ def test_what_does_not_fit_raises(saved, part):
         resume(optimizer(PLAN), saved(), PARAMS)
 
 
-def test_an_nnx_optimizer_resumes_from_a_tree_without_types(through_orbax):
+@pytest.mark.parametrize("way", ["as tx", "as saved", "under a new tx", "by hand"])
+def test_an_nnx_optimizer_resumes_in_place(through_orbax, way):
     def build():
         model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
         return model, nnx.Optimizer(model, optimizer(PLAN), wrt=nnx.Param)
@@ -164,11 +165,124 @@ def test_an_nnx_optimizer_resumes_from_a_tree_without_types(through_orbax):
 
     update(*(old := build()))
     model, new = build()
-    saved = through_orbax(nnx.state(old[1]))
-    state = resume(new.tx, saved, nnx.state(model, nnx.Param))
-    new.opt_state = jax.tree.structure(new.opt_state).unflatten(jax.tree.leaves(state))
+    params = nnx.state(model, nnx.Param)
+    if way == "as tx":
+        resume(new, through_orbax(nnx.state(old[1])), params)
+    elif way == "by hand":
+        state = resume(new.tx, through_orbax(nnx.state(old[1])), params)
+        new.opt_state = jax.tree.structure(new.opt_state).unflatten(jax.tree.leaves(state))
+    else:
+        nnx.update(new, nnx.state(old[1]))
+        tx = optimizer(PLAN.replace(lr=1))
+        with one_warning("lr"):
+            resume(tx if way == "as saved" else optax.chain(optax.clip(9), tx), new, params)
     update(model, new)
-    assert (run_of(new).step, model.bias[0]) == close((2, -0.4375), rel=1e-5)
+    moved = 0.4375 if way in ("as tx", "by hand") else 0.875
+    assert (run_of(new).step, -model.bias[0]) == close((2, moved), rel=1e-5)
+    assert float(rates(new.tx, new)["default"]) == close(moved * 6 / 7, rel=1e-6)
+
+
+# Under gradients of 1, a fresh leaf moves by its rate times 1, then 1.5, 1.75 and 1.875.
+MOMENTUM = Plan(optimizer={"sgd": {"momentum": 0.5}}, lr=1)
+THREE = {name: jnp.ones(1) for name in "abc"}
+
+
+def moves(tx, state, params):
+    updates, state = tx.update(jax.tree.map(jnp.ones_like, params), state, params)
+    return state, [-float(x) for leaf in jax.tree.leaves(updates) for x in leaf.ravel()]
+
+
+def parts(labels="xyz", **transforms):
+    return optax.partition(transforms, dict(zip("abc", labels, strict=True)))
+
+
+def test_several_plans_and_a_stock_part_resume_together(through_orbax):
+    stock, double = optax.sgd(1, 0.5), MOMENTUM.replace(lr=2)
+    old = parts(x=optimizer(MOMENTUM), y=optimizer(double), z=stock)
+    saved = through_orbax(moves(old, old.init(THREE), THREE)[0])
+    assert moves(old, resume(old, saved, THREE), THREE)[1] == [1.5, 3, 1.5]
+
+    relabelled = parts("yxz", y=optimizer(MOMENTUM), x=optimizer(MOMENTUM), z=stock)
+    new = optax.chain(optax.clip(9), relabelled)
+    with one_warning('under "x"', "lr: 2 -> 1"):
+        assert moves(new, resume(new, saved, THREE), THREE)[1] == [1.5, 1.5, 1.5]
+
+    new = parts(x=optimizer(MOMENTUM), y=optimizer(double), z=optimizer(double))
+    with one_warning('under "z"', "takes over"):
+        assert moves(new, resume(new, saved, THREE, step=1), THREE)[1] == [1.5, 3, 3]
+
+
+def test_a_part_may_join_or_leave_a_partition():
+    frozen = parts("xxy", x=optimizer(MOMENTUM), y=optax.set_to_zero())
+    both = parts(
+        "xxy", x=optimizer(MOMENTUM), y=optimizer(MOMENTUM.replace(schedule={"linear": 4}))
+    )
+    with one_warning('under "y"'):
+        state = resume(both, moves(frozen, frozen.init(THREE), THREE)[0], THREE)
+    state, moved = moves(both, state, THREE)
+    assert moved == [1.5, 1.5, 0.75]
+    with one_warning('"c" is dropped'):
+        resume(frozen, state, THREE)
+
+
+def test_plans_in_a_chain_each_get_their_own_state():
+    tx = optax.chain(optimizer(MOMENTUM.replace(lr=2)), optimizer(MOMENTUM))
+    state = moves(tx, tx.init(THREE), THREE)[0]
+    assert moves(tx, resume(tx, state, THREE), THREE)[1] == moves(tx, state, THREE)[1]
+
+
+@pytest.mark.parametrize("source", ["ours", "stock"])
+def test_stacked_layers_are_renamed_reset_and_added_one_by_one(source):
+    old = optimizer(MOMENTUM, stacked="blocks") if source == "ours" else optax.sgd(1, 0.5)
+    params = {"blocks": {"w": jnp.ones((2, 1))}}
+    saved = moves(old, old.init(params), params)[0]
+    on_load = {"rename": {"blocks": "layers"}, "reset": ["layers.0"]}
+    tx = optimizer(MOMENTUM.replace(on_load=on_load), stacked="layers")
+    params = {"layers": {"w": jnp.ones((3, 1))}}
+    with one_warning("renames", "fresh"):
+        state = resume(tx, saved, params, step=1)
+    assert (moves(tx, state, params)[1], state.count.tolist()) == ([1, 1.5, 1], [0, 1, 0])
+
+
+def test_a_leaf_keeps_its_moments_when_it_is_declared_stacked():
+    params = {"blocks": {"w": jnp.ones((2, 1))}}
+    whole, layered = optimizer(MOMENTUM), optimizer(MOMENTUM, stacked="blocks")
+    for old, new in ((whole, layered), (layered, whole)):
+        with one_warning():
+            state = resume(new, moves(old, old.init(params), params)[0], params)
+        assert (moves(new, state, params)[1], state.count.min()) == ([1.5, 1.5], 1)
+
+
+def test_moments_that_were_saved_in_half_precision_go_on_in_float32():
+    """Under a steady gradient Adam's step is the rate, unless its mean of squares stalls."""
+    tx, params = optimizer({"lr": 1}), {"w": jnp.ones(1, jnp.bfloat16)}
+    state = tx.init(params)
+    narrow = state._replace(moments=optax.tree.cast(state.moments, jnp.bfloat16))
+    for start in (state, resume(tx, narrow, params)):
+        _, updates = jax.lax.scan(lambda s, _: tx.update(params, s)[::-1], start, length=3000)
+        assert float(updates["w"][-1, 0]) == close(-1, rel=2**-8)
+
+
+def test_rates_are_read_inside_jit_through_wrappers_and_keep_their_labels():
+    plan = PLAN.replace(optimizer="sgd", rules=[{"match": "a", "lr": 1, "frozen_until": 1}])
+    tx = optax.MultiSteps(optax.apply_if_finite(optax.chain(optax.clip(9), optimizer(plan)), 1), 1)
+    read = jax.jit(lambda state: rates(tx, state))
+    state = tx.init(THREE)
+    assert read(state) == {"a": 0, "default": 0.5}
+    (run := run_of(state := steps(tx, state, 1, THREE)[0])).scale(2, "c")
+    state = with_run(state, run)
+    assert read(state) == {"a": 0.875, "default": 0.875}
+    assert steps(tx, state, 1, THREE)[1] == 0.875
+    with refused("no plans"):
+        rates(optax.sgd(1), state)
+
+
+def test_rates_are_read_of_one_plan_in_a_partition():
+    tx = parts("xxy", x=optimizer(MOMENTUM), y=optimizer(MOMENTUM.replace(lr=2)))
+    state = tx.init(THREE)
+    assert rates(tx, state.inner_states["y"]) == {"default": 2}
+    with refused("2 plans", "inner_states.x"):
+        rates(tx, state)
 
 
 def test_a_history_too_large_for_the_state_gives_up_its_oldest_part():

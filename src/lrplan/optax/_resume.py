@@ -1,30 +1,30 @@
 """`lrplan.optax.resume`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, quote, some
 from lrplan._plan.optimizers import Adam, Sgd
 from lrplan._rates.traced import is_steady
 from lrplan._run import Change, Controller, Era, announce
 from lrplan._schedules.maths import whole_step
-from lrplan._updates.rules import moment_names
-from lrplan.optax import _curves, _saved
-from lrplan.optax._names import named_leaves, unboxed
+from lrplan.optax import _curves, _moments, _saved
+from lrplan.optax._moments import leaves_of
+from lrplan.optax._saved import SavedPlan
 from lrplan.optax._state import (
     Fingerprints,
+    PlanState,
     factors,
-    only_state,
+    is_nnx_optimizer,
     record_of,
     replaced,
     row_names,
+    states_in,
     timeline_of,
-    with_state,
+    with_states,
 )
 
 
@@ -34,9 +34,11 @@ def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     Call it after every restore. If the saved plan differs, a `PlanChanged` warning says how.
 
     Args:
-        tx: The transformation, with any wrappers around it.
+        tx: The transformation, with any wrappers around it and any number of plans in it. Or an
+            `nnx.Optimizer`, which is also changed in place.
         saved: Our state or that of a stock adam, adamw or sgd, under any wrappers, restored with
-            or without a target.
+            or without a target. Or an `nnx.Optimizer` that it was restored into: unless `tx` is
+            one too, that is changed in place, and goes on under `tx`.
         params: The parameters, as `tx.init` takes them.
         step: The number of updates applied, for a stock state that does not count them.
 
@@ -49,62 +51,120 @@ def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     >>> int(resume(tx, saved, params).step)
     1
     """
+    holder = next(filter(is_nnx_optimizer, (tx, saved)), None)
+    tx = tx.tx if is_nnx_optimizer(tx) else tx
     fresh = tx.init(params)
-    blank = only_state(fresh)
-    controller = Controller(timeline_of(blank.record, blank.step))
-    first, mark, names = controller.era, int(blank.marks[0]), row_names(controller.timeline())
-    if node := _saved.our_node(saved):
-        (timeline, warning), old_counts = _from_ours(controller, node, mark)
-        new_moments, _ = _moments_by_name(blank.moments, node.get("moments") or {})
-    else:
-        count, moments = _from_stock(first, saved, blank.moments, step)
-        new_moments, arrived = _moments_by_name(blank.moments, moments)
-        leaves = {name for name, _, _ in named_leaves(params)}
-        had = {row for row in names if _leaf_of(row, leaves) in arrived or not moments}
-        old_counts = dict.fromkeys(had, count)
-        timeline, warning = controller.started_at(
-            count, dict.fromkeys([*had, *sorted(arrived - leaves)])
-        )
-    if node and blank.moments and not node.get("moments"):
-        old_counts = {}
-    state = blank._replace(
-        step=replaced(blank.step, timeline.step),
-        count=replaced(blank.count, [old_counts.get(name, 0) for name in names]),
-        factor=replaced(blank.factor, factors(timeline, names)),
-        marks=replaced(
-            blank.marks, Fingerprints(mark, _curves.register(first, timeline.era), mark, 0)
-        ),
-        record=replaced(blank.record, record_of(timeline)),
-        moments=new_moments,
-    )
-    if node and np.shape(unboxed(node["ratio"])) == blank.ratio.shape and not warning:
-        state = state._replace(ratio=replaced(blank.ratio, unboxed(node["ratio"])))
-    fresh, losses = _saved.wrappers_carried(fresh, saved, timeline.step)
-    announce(warning, *losses)
-    return with_state(fresh, state)
+    blanks = states_in(fresh)
+    ours = [(path, _saved.read_plan(node)) for path, node in _saved.our_nodes(saved)]
+    unused = dict(zip(_positions([path for path, _ in ours]), (p for _, p in ours), strict=True))
+    plans, states, warnings = dict(unused), [], []
+    for position, blank in zip(_positions(list(blanks)), blanks.values(), strict=True):
+        controller = Controller(timeline_of(blank.record, blank.step))
+        rows = row_names(controller.timeline())
+        match = _counterpart(position, rows, plans)
+        stock = _saved.part_under(saved, position.labels)
+        if match is None and len(blanks) == len(plans) == 1 and not jax.tree.leaves(stock):
+            match = next(iter(plans))
+        if match is not None:
+            arrival = _from_ours(controller, plans[match], int(blank.marks[0]))
+            unused.pop(match, None)
+        elif plans and not jax.tree.leaves(stock):  # a part that is new
+            done = max(plan.timeline.step for plan in plans.values())
+            arrival = _Arrival(controller.started_at(done, {}), {}, {}, {})
+        else:
+            arrival = _from_stock(controller, saved if stock is None else stock, blank, step)
+        states.append(_filled(blank, controller.era, arrival))
+        where = f"under {quote('/'.join(position.labels))}, " if len(blanks) > 1 else ""
+        if warning := arrival.change.warning:
+            warnings.append(where + warning if position.labels else warning)
+    warnings += [f"the saved plan over {some(plan.counts)} is dropped" for plan in unused.values()]
+    fresh, losses = _saved.wrappers_carried(fresh, saved, max(int(s.step) for s in states))
+    announce(*warnings, *losses)
+    state = with_states(fresh, states)
+    if holder is not None:
+        _put_into(holder, tx, state)
+    return state
 
 
-def _from_ours(
-    controller: Controller, node: Mapping[str, Any], mark: int
-) -> tuple[Change, dict[str, int]]:
-    past = timeline_of(node["record"], node["step"])
-    counts = np.asarray(unboxed(node["count"])).tolist()
-    kept = set(moment_names(past.era.optimizer))
-    if np.shape(counts) != (len(row_names(past)),) or set(node.get("moments") or ()) != kept:
-        raise damaged("its counts or its moments do not go with its record")
-    by_name = dict(zip(row_names(past), counts, strict=True))
-    marks = Fingerprints(*np.asarray(unboxed(node["marks"])).tolist())
+class _Position(NamedTuple):
+    """Where a plan lies, in terms that outlast a change of wrappers."""
+
+    labels: tuple[str, ...]  # of the partitions around it
+    number: int  # among the plans under those
+
+
+def _positions(paths: Sequence[str]) -> list[_Position]:
+    labels = list(map(_saved.labels_on, paths))
+    return [_Position(each, labels[:at].count(each)) for at, each in enumerate(labels)]
+
+
+def _counterpart(
+    position: _Position, rows: Sequence[str], plans: Mapping[_Position, SavedPlan]
+) -> _Position | None:
+    """The saved plan that had most of these parameters, or else the one that lay here."""
+    scores = {
+        at: (len(plan.counts.keys() & set(rows)), at == position) for at, plan in plans.items()
+    }
+    return max((at for at in scores if any(scores[at])), key=scores.__getitem__, default=None)
+
+
+class _Arrival(NamedTuple):
+    """What a checkpoint brings, under the names that it has."""
+
+    change: Change
+    counts: dict[str, int]
+    ratios: dict[str, float]
+    moments: dict[str, dict[str, Any]]
+
+
+def _from_ours(controller: Controller, saved: SavedPlan, mark: int) -> _Arrival:
+    past, marks, change = saved.timeline, saved.marks, None
     if marks.updated_by != marks.plan:
         # Another plan has updated it, as `follow` would have. Only if it was this one, on the
         # curves that it has from update 0, can the rates since then be told.
         change = controller.followed(past, marks.since)
-        if marks.updated_by == mark and not _curves.register(controller.era, change.timeline.era):
-            return change, by_name
-        past = replace(past, known_from=past.step)
-    return controller.resumed(past), by_name
+        if marks.updated_by != mark or _curves.register(controller.era, change.timeline.era):
+            past, change = replace(past, known_from=past.step), None
+    moments = {key: leaves_of(tree) for key, tree in saved.moments.items()}
+    return _Arrival(change or controller.resumed(past), saved.counts, saved.ratios, moments)
 
 
-def _from_stock(
+def _from_stock(controller: Controller, saved: Any, blank: PlanState, step: int | None) -> _Arrival:
+    count, trees = _read_stock(controller.era, saved, blank.moments, step)
+    moments = {key: leaves_of(tree) for key, tree in trees.items()}
+    rows = row_names(controller.timeline())
+    if moments:
+        saved_leaves = {leaf: array for each in moments.values() for leaf, array in each.items()}
+        wanted = leaves_of(next(iter(blank.moments.values())))
+        rows = _stock_rows(controller, saved_leaves, _moments.places(rows, wanted))
+    change = controller.started_at(count, dict.fromkeys(rows))
+    return _Arrival(change, dict.fromkeys(rows, count), {}, moments)
+
+
+def _stock_rows(
+    controller: Controller, leaves: Mapping[str, Any], today: Mapping[str, _moments.Place]
+) -> list[str]:
+    """A stock state does not say which leaves are stacked: those that are so today."""
+    known = {place.leaf for place in today.values()}
+    arrays = {k if k in known else k.removesuffix(".value"): a for k, a in leaves.items()}
+    layers = {row: place.layer for row, place in today.items() if place.layer is not None}
+    if not layers:
+        return list(arrays)
+    most = max(layers.values()) + 1
+    ways = {leaf: list(_moments.layerings(leaf, array)) for leaf, array in arrays.items()}
+    guesses = [*arrays, *(row for each in ways.values() for way in each for row in way[:most])]
+    owner = controller.started_at(0, dict.fromkeys(guesses)).owner
+
+    def is_right(way: list[str]) -> bool:
+        found = [layers.get(owner(row) or row) for row in way[:most]]
+        return any(at is not None for at in found) and all(
+            at in (None, layer) for layer, at in enumerate(found)
+        )
+
+    return [row for leaf, each in ways.items() for row in next(filter(is_right, each), [leaf])]
+
+
+def _read_stock(
     era: Era, saved: Any, wanted: Mapping[str, Any], step: int | None
 ) -> tuple[int, dict[str, Any]]:
     optimizer = era.optimizer
@@ -120,7 +180,7 @@ def _from_stock(
     count = _saved.stock_count(saved) if step is None else whole_step(step)
     foreign = not moments and count is None and jax.tree.leaves(saved)
     if not takes or not fits or foreign or (isinstance(optimizer, Sgd) and moments and not wanted):
-        found = some([name for name, _, _ in named_leaves(saved)]) or "nothing"
+        found = some(leaves_of(saved)) or "nothing"
         raise PlanError(
             f"the saved state does not fit {optimizer._algorithm}: it holds {found}",
             "Pass the state of lrplan.optax.optimizer, or of Optax's adam, adamw or sgd, and give "
@@ -135,35 +195,42 @@ def _from_stock(
     return count or 0, moments
 
 
-def _moments_by_name(
-    blank: dict[str, Any], saved: Mapping[str, Any]
-) -> tuple[dict[str, Any], set[str]]:
-    filled, arrived = dict(blank), set[str]()
-    for key in blank.keys() & saved.keys():
-        wanted = {name: array for name, array, _ in named_leaves(blank[key])}
-        found = _saved.arrays_by_name(saved[key], wanted)
-        if not found.keys() & wanted.keys():
+def _filled(blank: PlanState, first: Era, arrival: _Arrival) -> PlanState:
+    timeline, mark = arrival.change.timeline, int(blank.marks[0])
+    rows, moments = [param.name for param in first.model.params], dict(blank.moments)
+    owners = {row: arrival.change.owner(row) for row in arrival.counts}
+    # A momentum that is new begins with its first update.
+    origins = {} if moments else {name: row for row, name in owners.items() if name}
+    for key in moments.keys() & arrival.moments.keys():
+        saved = arrival.moments[key]
+        moments[key], origins = _moments.carried(key, moments[key], rows, saved, owners)
+        if not origins and not first.request.plan.on_load:
             raise PlanError(
-                f"none of the saved leaves, such as {some(found)}, is among the parameters",
-                f"Their names look like {some(wanted)}. Is the tree nested as it was?",
+                f"none of the saved leaves, such as {some(saved)}, is among the parameters",
+                f"Their names look like {some(rows)}. Is the tree nested as it was? If they were "
+                "renamed, say how in `on_load.rename`.",
             )
-        for name in found.keys() & wanted.keys():
-            if np.shape(found[name]) != wanted[name].shape:
-                raise PlanError(
-                    f"the saved {key} of {quote(name)} has the shape {np.shape(found[name])}, but "
-                    f"the parameter has {wanted[name].shape}",
-                    "Is this the checkpoint of another model? A replaced layer needs a new name.",
-                )
-        leaves = [replaced(a, found[name]) if name in found else a for name, a in wanted.items()]
-        filled[key] = jax.tree.structure(blank[key]).unflatten(leaves)
-        arrived |= found.keys()
-    return filled, arrived
-
-
-def _leaf_of(row: str, leaves: set[str]) -> str:
-    """The leaf that a row is, or is one layer of."""
-    parts = row.split(".")
-    without = (
-        ".".join(parts[:i] + parts[i + 1 :]) for i, part in enumerate(parts) if part.isdigit()
+    counts = {name: arrival.counts[row] for name, row in origins.items()}
+    ratios = {} if arrival.change.warning else arrival.ratios
+    curves = _curves.register(first, timeline.era)
+    return blank._replace(
+        step=replaced(blank.step, timeline.step),
+        count=replaced(blank.count, [counts.get(row, 0) for row in rows]),
+        factor=replaced(blank.factor, factors(timeline, rows)),
+        ratio=replaced(blank.ratio, [ratios.get(row, 1.0) for row in rows]),
+        marks=replaced(blank.marks, Fingerprints(mark, curves, mark, 0)),
+        record=replaced(blank.record, record_of(timeline)),
+        moments=moments,
     )
-    return row if row in leaves else next(name for name in without if name in leaves)
+
+
+def _put_into(optimizer: Any, tx: Any, state: Any) -> None:
+    """An `nnx.Optimizer` keeps each array in a variable, which others may hold too."""
+    from flax import nnx
+    from flax.nnx.training.optimizer import to_opt_state
+
+    optimizer.tx, boxed = tx, to_opt_state(state)  # type: ignore[no-untyped-call]
+    if jax.tree.structure(boxed) == jax.tree.structure(optimizer.opt_state):
+        nnx.update(optimizer.opt_state, nnx.state(boxed))
+    else:
+        optimizer.opt_state = nnx.data(boxed)

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from lrplan._checkpoints import packed
-from lrplan._errors import PlanError
+from lrplan._checkpoints.state import damaged
+from lrplan._errors import PlanError, some
 from lrplan._run import Binding, Controller, Run, Timeline, controller_of, run_for
 from lrplan.optax._names import is_box, unboxed
 
@@ -41,13 +42,21 @@ def factors(timeline: Timeline, names: Sequence[str]) -> list[float]:
     return [timeline.era.group_of(name).factor for name in names]
 
 
-def timeline_of(record: Any, step: Any) -> Timeline:
-    if np.ndim(unboxed(step)):
+def refuse_copies(step: Any) -> None:
+    if getattr(unboxed(step), "ndim", 0):
         raise PlanError(
             "this state has an axis of copies, as pmap and vmap give it",
             "Pass one of them: jax.tree.map(lambda array: array[0], state).",
         )
-    return packed.unpack(np.asarray(unboxed(record)).astype(np.uint8).tobytes(), int(unboxed(step)))
+
+
+def timeline_of(record: Any, step: Any) -> Timeline:
+    refuse_copies(step)
+    try:
+        data = np.asarray(unboxed(record)).astype(np.uint8).tobytes()
+    except (TypeError, ValueError):
+        raise damaged("its record is no array of bytes") from None
+    return packed.unpack(data, int(unboxed(step)))
 
 
 def record_of(timeline: Timeline) -> Any:
@@ -74,22 +83,43 @@ def _is_ours(node: Any) -> bool:
     return isinstance(node, PlanState)
 
 
-def only_state(tree: Any) -> PlanState:
-    tree = getattr(tree, "opt_state", tree)
-    found = [node for node in jax.tree.leaves(tree, is_leaf=_is_ours) if _is_ours(node)]
-    if len(found) > 1:
-        raise PlanError(f"this state holds {len(found)} plans", "Pass the part that holds one.")
+def is_nnx_optimizer(holder: Any) -> bool:
+    return hasattr(holder, "opt_state") and any(
+        base.__module__.startswith("flax.nnx") and base.__name__ == "Optimizer"
+        for base in type(holder).__mro__
+    )
+
+
+def states_in(tree: Any) -> dict[str, PlanState]:
+    """Each plan's state, under its dotted path."""
+    nodes = jax.tree.leaves_with_path(getattr(tree, "opt_state", tree), is_leaf=_is_ours)
+    found = {
+        jax.tree_util.keystr(path, simple=True, separator="."): node
+        for path, node in nodes
+        if _is_ours(node)
+    }
     if not found:
         raise PlanError(
             "this is not the state of lrplan.optax.optimizer",
             "Pass the optimizer's state, a TrainState or an nnx.Optimizer. For a stock state, or "
             "one restored without a target, call lrplan.optax.resume first.",
         )
-    return found[0]  # type: ignore[no-any-return]
+    return found
 
 
-def with_state(tree: Any, state: PlanState) -> Any:
-    return jax.tree.map(lambda node: state if _is_ours(node) else node, tree, is_leaf=_is_ours)
+def only_state(tree: Any) -> PlanState:
+    if len(found := states_in(tree)) > 1:
+        raise PlanError(
+            f"this state holds {len(found)} plans",
+            f"Pass the part that holds one: {some(found)}.",
+        )
+    return found.popitem()[1]
+
+
+def with_states(tree: Any, states: Sequence[PlanState]) -> Any:
+    """The tree with these in place of its own, in the order of `states_in`."""
+    new = iter(states)
+    return jax.tree.map(lambda node: next(new) if _is_ours(node) else node, tree, is_leaf=_is_ours)
 
 
 class _Snapshot(Binding):
@@ -171,4 +201,4 @@ def with_run(opt_state: Any, run: Run) -> Any:
     if is_box(state.factor) and hasattr(opt_state, "opt_state"):
         state.factor[...], state.record[...] = unboxed(new.factor), unboxed(new.record)
         return opt_state
-    return with_state(opt_state, new)
+    return with_states(opt_state, [new])

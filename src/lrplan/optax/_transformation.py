@@ -12,7 +12,7 @@ from lrplan._checkpoints import fingerprint
 from lrplan._errors import PlanError, some, within
 from lrplan._parameters.patterns import parse_pattern
 from lrplan._plan.plan import PlanSource
-from lrplan._rates.traced import rows_at
+from lrplan._rates.traced import Rows, rows_at
 from lrplan._run import Controller, Era, Request, TotalLike, Units
 from lrplan._updates import rules
 from lrplan.optax import _curves
@@ -61,28 +61,50 @@ def optimizer(
             )
     with within("stacked"):
         patterns = tuple(map(parse_pattern, [stacked] if isinstance(stacked, str) else stacked))
-    known: dict[Any, _Bound] = {}
+    planned = Planned(request, patterns)
+    return optax.GradientTransformationExtraArgs(planned.init, planned.update)
 
-    def bound(tree: Any) -> _Bound:
+
+class Planned:
+    """A plan, and each tree of parameters that it has met."""
+
+    def __init__(self, request: Request, stacked: Sequence[str]) -> None:
+        self._request, self._stacked = request, stacked
+        self._known: dict[Any, _Bound] = {}
+
+    def _bound(self, tree: Any) -> "_Bound":
         # By names, not by structure: NNX passes boxed parameters to `init`, and bare ones later.
         key = tuple((name, np.shape(array)) for name, array, _ in named_leaves(tree))
-        if key not in known:
-            known[key] = _Bound(request, tree, patterns)
-        return known[key]
+        if key not in self._known:
+            self._known[key] = _Bound(self._request, tree, self._stacked)
+        return self._known[key]
 
-    def init(params: Any) -> PlanState:
+    def init(self, params: Any) -> PlanState:
         if type(params).__name__ == "_ParamsPlaceholder":
             # optax.tree_map_params asks which parts of the state are shaped like the parameters.
-            moments = dict.fromkeys(rules.moment_names(request.plan.optimizer), params)
+            moments = dict.fromkeys(rules.moment_names(self._request.plan.optimizer), params)
             return PlanState(0, 0, 0, 0, 0, 0, 0, moments)
-        return bound(params).init(params)
+        return self._bound(params).init(params)
 
     def update(
-        updates: Any, state: PlanState, params: Any = None, *, lr_scale: Any = None, **others: Any
+        self,
+        updates: Any,
+        state: PlanState,
+        params: Any = None,
+        *,
+        lr_scale: Any = None,
+        **others: Any,
     ) -> tuple[Any, PlanState]:
-        return bound(updates).update(updates, state, params, lr_scale)
+        return self._bound(updates).update(updates, state, params, lr_scale)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def fitting(self, state: PlanState) -> list["_Bound"]:
+        """The plan on each tree that this state may be of."""
+        shown = [[name for name, _, _ in named_leaves(tree)] for tree in state.moments.values()]
+        return [
+            bound
+            for bound in self._known.values()
+            if bound.fits(state) and all(n == [leaf.name for leaf in bound.leaves] for n in shown)
+        ]
 
 
 class _Bound:
@@ -111,10 +133,28 @@ class _Bound:
             marks=jnp.array(Fingerprints(self.mark, 0, self.mark, 0), jnp.int32),
             record=jnp.array(record_of(self.start)),
             moments={
-                key: jax.tree.map(jnp.zeros_like, params)
+                key: jax.tree.map(_zero_moment, params)
                 for key in rules.moment_names(self.optimizer)
             },
         )
+
+    def _rows(self, state: PlanState, eras: dict[int, Era]) -> tuple[Rows, Any]:
+        """The next update's, with the adjustments; and whether the state's curves are known."""
+        marks = Fingerprints(*state.marks)
+        is_ours = marks.plan == self.mark
+        rows, known = _curves.rows_on(
+            jnp.where(is_ours, marks.curves, 0), eras, self.names, state.step
+        )
+        # Under another plan, as in any change, an adjustment lasts only while its peak does.
+        factor = jnp.where(is_ours | (state.peak == self.peaks), state.factor, 1)
+        return rows._replace(rates=rows.rates * factor), known
+
+    def rates(self, state: PlanState) -> dict[str, Any]:
+        rows, _ = self._rows(state, _curves.eras_of(self.mark, self.era))
+        members = np.array([self.era.index_of[name] for name in self.names])
+        rates = jnp.where(rows.training, rows.rates, 0.0)
+        highest = jax.ops.segment_max(rates, members, len(self.era.groups))
+        return dict(zip((g.label for g in self.era.groups), jnp.unstack(highest), strict=True))
 
     def update(
         self, updates: Any, state: PlanState, params: Any, lr_scale: Any
@@ -124,17 +164,11 @@ class _Bound:
         state = jax.tree.map(jnp.asarray, state)  # a restored one may hold NumPy's arrays
         weights = self._weights(params)
         scales = self._scales(lr_scale)
-        marks = Fingerprints(*state.marks)
-        eras = _curves.eras_of(self.mark, self.era)
-        is_ours = marks.plan == self.mark
-        rows, known = _curves.rows_on(
-            jnp.where(is_ours, marks.curves, 0), eras, self.names, state.step
-        )
-        # Under another plan, as in any change, an adjustment lasts only while its peak does.
-        factor = jnp.where(is_ours | (state.peak == self.peaks), state.factor, 1)
+        marks, eras = Fingerprints(*state.marks), _curves.eras_of(self.mark, self.era)
+        rows, known = self._rows(state, eras)
         options = self.optimizer.__dict__ | rows.options
         debias = rules.debiasing(self.optimizer, options, state.count + 1.0, jnp)
-        table = jnp.stack([rows.rates * factor, rows.decays, rows.training, *debias], 1)
+        table = jnp.stack([rows.rates, rows.decays, rows.training, *debias], 1)
         tables = _cut_up(table, self.leaves, state.step)
 
         moments = {key: jax.tree.leaves(tree) for key, tree in state.moments.items()}
@@ -218,12 +252,15 @@ class _Bound:
         ]
         return jnp.where(training, jnp.concatenate(parts), old)
 
+    def fits(self, state: Any) -> bool:
+        return (
+            isinstance(state, PlanState)
+            and state.count.shape == (len(self.names),)
+            and set(state.moments) == set(rules.moment_names(self.optimizer))
+        )
+
     def _check(self, state: Any, params: Any) -> None:
-        if (
-            not isinstance(state, PlanState)
-            or state.count.shape != (len(self.names),)
-            or set(state.moments) != set(rules.moment_names(self.optimizer))
-        ):
+        if not self.fits(state):
             raise PlanError(
                 "the state is of other parameters, or of another optimizer",
                 "Make it with tx.init(params), or with lrplan.optax.resume(tx, saved, params).",
@@ -254,6 +291,11 @@ class _Bound:
             fix = "Give one number, or a tree with a number for each leaf."
             raise PlanError("is not shaped like the parameters", fix, ("lr_scale",))
         return [scale for _, scale, _ in scales]
+
+
+def _zero_moment(param: Any) -> Any:
+    """In half precision a running mean stalls far from its value, so none is that narrow."""
+    return jnp.zeros_like(param, jnp.promote_types(jnp.result_type(param), jnp.float32))
 
 
 def _cut_up(table: Any, leaves: list[Leaf], step: Any) -> Any:
