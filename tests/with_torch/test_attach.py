@@ -94,7 +94,9 @@ def test_layer_decay_counts_the_blocks_that_the_optimizer_does_not_hold():
     model.stem.requires_grad_(False)
     optimizer = torch.optim.Adam(model.blocks[0].parameters())
     plan = {"lr": 1, "layer_decay": 0.5, "rules": [{"match": "stem", "lr": 2}]}
-    lrplan.torch.attach(optimizer, model, plan).load_state_dict(on_disk(optimizer.state_dict()))
+    with one_warning("in vain", category=UserWarning):
+        lrplan.torch.attach(optimizer, model, plan)
+    optimizer.load_state_dict(on_disk(optimizer.state_dict()))
     assert (optimizer.run.lr("blocks"), optimizer.run.lr("stem")) == (0.25, 0)
     assert "0.5^2" in optimizer.run.explain("blocks.0.fc.bias")
     with refused("matches no parameter"):
@@ -142,7 +144,6 @@ def with_scheduler(params):
         (transformers.Adafactor, {}, "relative_step"),
         (torch.optim.SparseAdam, {"weight_decay": 0.1}, "has none"),
         (with_scheduler, {}, "scheduler"),
-        (lambda params: torch.optim.Adam([{"params": params, "lr_scale": 0.5}]), {}, "layer_decay"),
         (lambda params: torch.optim.Adam(Net().parameters()), {}, "the model does not"),
         (lambda params: lrplan.torch.optimizer(Net(), {"lr": 1}), {}, "already"),
         (lambda params: object(), {}, "DeepSpeed"),

@@ -147,7 +147,7 @@ def foreign_states():
 
     def newer(state):
         record = json.loads(state["param_groups"][0]["lrplan"])
-        record["run"]["version"] = 2
+        record["run"]["version"] = 99
         state["param_groups"][0]["lrplan"] = json.dumps(record)
 
     yield stock(torch.optim.AdamW, Net.parameters), "attach"

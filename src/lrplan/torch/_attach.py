@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrplan._errors import PlanError, some
+from lrplan._errors import PlanError, some, warn
 from lrplan._parameters.param import Model
 from lrplan._plan.plan import PlanSource, load_with
 from lrplan._run import Controller, Request, TotalLike, Units, run_for
@@ -14,10 +14,12 @@ from lrplan._schedules.maths import whole_step
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY
 from lrplan.torch._checkpoints.stock import count_of
-from lrplan.torch._checks import check_attachable, check_scales
+from lrplan.torch._checks import check_attachable, is_called_by
+from lrplan.torch._obedience import asks_anything
 from lrplan.torch._optimizer import PlannedOptimizer, govern
-from lrplan.torch._options import ParamGroup, plan_name
-from lrplan.torch._params.groups import RUN_KEY, ParamGroups
+from lrplan.torch._options import LEFT_BEHIND, ParamGroup, plan_name
+from lrplan.torch._own_rates import OwnRates
+from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import (
     Modules,
     NamedModel,
@@ -26,11 +28,10 @@ from lrplan.torch._params.names import (
     entries_of,
     parts_of,
 )
+from lrplan.torch._params.parts import SET_BY_THE_RUN
 from lrplan.torch._ranks import edits_of
-
-# What schedulers leave behind in groups, and would mislead once the groups are new.
-_LEFT_BEHIND = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "lr_scale")
-_NOT_OPTIONS = {"params", "param_names", "lr", "weight_decay", "name", "step", RUN_KEY}
+from lrplan.torch._trial import Conduct, conduct_of
+from lrplan.torch._wrappers import pass_through, to_govern
 
 
 def attach(
@@ -45,9 +46,11 @@ def attach(
     tokens_per_update: float | None = None,
     watch: bool = False,
 ) -> PlannedOptimizer:
-    """Put your own optimizer, of any class, under a plan. It is regrouped in place and returned.
+    """Put your own optimizer, of any class, under a plan. It is changed in place and returned.
 
-    Its moments are kept, and so are its values for the keys that the plan leaves out.
+    Its moments are kept, and so are its groups, which are split only where the plan needs it. Keys
+    that the plan leaves out keep each group's own value, `lr` too. A class from outside torch is
+    first tried on scratch tensors, and refused if it would not apply the plan's rates.
 
     Args:
         optimizer: A torch optimizer that no scheduler or wrapper has taken hold of.
@@ -69,25 +72,51 @@ def attach(
     >>> opt.run.rates()
     {'default': 0.01}
     """
+    given, optimizer = optimizer, to_govern(optimizer)
     check_attachable(optimizer)
-    defaults = _rate_of(optimizer.param_groups)
+    conduct = _tried(optimizer)
+    own = OwnRates(optimizer, conduct.reads)
+    defaults = own.plan_defaults()
     plan = load_with(plan, defaults)
     edits = edits_of(plan, watch)
-    check_scales(optimizer.param_groups, plan)
     parts = parts_of(model)
-    described, names = _describe(optimizer, entries_of(parts))
+    described, names = _describe(optimizer, entries_of(parts), own.peaks(plan))
+    if given is not optimizer:
+        described = replace(described, algorithm=type(given).__name__)
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
     controller.set_step(_count(optimizer) if step is None else whole_step(step))
-    groups = ParamGroups(optimizer, names)
-    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer))
+    groups = ParamGroups(optimizer, names, attached=True)
+    groups.lists = _lists_of_names(optimizer, conduct)
+    # Its LearningRateMonitor refuses names that repeat, as those of a split group would.
+    in_lightning = is_called_by("lightning", "pytorch_lightning")
+    groups.unique_names = in_lightning and "name" not in conduct.reads
+    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer), conduct)
     binding.edits, binding.plan_defaults = edits, defaults
-    _tidy(optimizer)
-    return govern(binding)
+    own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
+    if conduct.doubt and asks_anything(groups, controller.era):
+        warn(
+            f"{type(optimizer).__name__} could not be tried on scratch tensors ({conduct.doubt}). "
+            'Make sure that each update reads group["lr"] from every one of its groups.'
+        )
+    _tidy(optimizer, conduct)
+    govern(binding)
+    if given is not optimizer:
+        pass_through(given, binding)
+    return given  # type: ignore[return-value]
+
+
+def _tried(optimizer: Optimizer) -> Conduct:
+    conduct = conduct_of(optimizer)
+    if not (conduct.has_step and conduct.keeps_rates):
+        fault = "writes rates of its own into its groups" if conduct.has_step else "has no `step`"
+        reason = f"{type(optimizer).__name__} {fault}, so it cannot obey a plan"
+        raise PlanError(reason, "Use another optimizer.")
+    return conduct
 
 
 def _describe(
-    optimizer: Optimizer, entries: dict[str, NamedTensor]
+    optimizer: Optimizer, entries: dict[str, NamedTensor], peaks: list[float]
 ) -> tuple[Model, list[list[str]]]:
     """The parameters as this optimizer has them, and its groups' names. It changes nothing."""
     groups, whole = optimizer.param_groups, describe(entries)
@@ -100,15 +129,27 @@ def _describe(
         params=tuple(param for param in whole.params if param.name in ours),
         others=tuple(each for each in enumerate(whole.params) if each[1].name not in ours),
         algorithm=_algorithm(optimizer),
+        rates={name: peaks[at] for name, at in home.items() if peaks},
         decays={name: float(groups[at].get("weight_decay") or 0) for name, at in home.items()},
         option_sets={name: option_sets[at] for name, at in home.items() if option_sets[at]},
     ), names
 
 
-def _rate_of(groups: list[ParamGroup]) -> dict[str, float]:
-    """The optimizer's own rate, for a plan that gives none, if there is no doubt what it is."""
-    rates = {float(group[key]) for group in groups for key in ("lr", "initial_lr") if key in group}
-    return {"lr": rates.pop()} if len(rates) == 1 else {}
+def _lists_of_names(optimizer: Optimizer, conduct: Conduct) -> set[str]:
+    """The keys under which groups list a name for each tensor. Such a list is split with them."""
+    keys = {
+        key
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if isinstance(value, list) and len(value) == len(group["params"])
+        if value and all(isinstance(name, str) for name in value)
+    }
+    return keys - optimizer.defaults.keys() - _needless(optimizer, conduct)
+
+
+def _needless(optimizer: Optimizer, conduct: Conduct) -> set[str]:
+    # In a distributed checkpoint, `param_names` can come to describe other parameters.
+    return {*LEFT_BEHIND, "param_names"} - optimizer.defaults.keys() - set(conduct.reads)
 
 
 def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[str]]:
@@ -125,7 +166,7 @@ def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[st
 
 def _option_sets(optimizer: Optimizer) -> list[int]:
     """For each group, a number that is equal where the options are."""
-    ignored = _NOT_OPTIONS | (set(_LEFT_BEHIND) - optimizer.defaults.keys())
+    ignored = SET_BY_THE_RUN | {"param_names", "step"} | (LEFT_BEHIND - optimizer.defaults.keys())
     seen: dict[str, int] = {}
     return [
         seen.setdefault(repr(sorted((k, v) for k, v in g.items() if k not in ignored)), len(seen))
@@ -157,13 +198,13 @@ def _count(optimizer: Optimizer) -> int:
     return 0
 
 
-def _tidy(optimizer: Optimizer) -> None:
+def _tidy(optimizer: Optimizer, conduct: Conduct) -> None:
     for state in optimizer.state.values():
         if isinstance(state, dict):
             state.pop(COUNT_KEY, None)
     shared: set[int] = set()
     for group in optimizer.param_groups:
-        for key in set(_LEFT_BEHIND) - optimizer.defaults.keys():
+        for key in _needless(optimizer, conduct):
             group.pop(key, None)
         if isinstance(group["lr"], Tensor) and id(group["lr"]) in shared:
             group["lr"] = group["lr"].clone()  # groups inherit one default tensor

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from lrplan._errors import PlanError
@@ -12,28 +13,47 @@ from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checks import (
     check_not_under_deepspeed,
     check_plan_suits,
-    check_shapes,
 )
 from lrplan.torch._lookout import Lookout
+from lrplan.torch._obedience import check_obeys, check_rates
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules
+from lrplan.torch._params.tensors import TensorWatch
 from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_over_ranks
 from lrplan.torch._step.stepper import Stepper
+from lrplan.torch._step.witness import Witness
+from lrplan.torch._trial import Conduct
 
 
 class TorchBinding(Binding):
-    def __init__(self, run: Run, groups: ParamGroups, modules: Modules, stock: type) -> None:
+    """A signal handler may change the run, and Ctrl-C may strike, between any two lines of a step.
+
+    So a change only marks the groups as stale while they are in use, and whatever was cut short is
+    done again before the next update.
+    """
+
+    def __init__(
+        self, run: Run, groups: ParamGroups, modules: Modules, stock: type, conduct: Conduct
+    ) -> None:
         self.run, self.controller = run, controller_of(run)
-        self.groups = groups
+        self.groups, self.conduct = groups, conduct
         self.freezer = Freezer(groups, modules)
         self.lookout, self._rank_check = Lookout(groups, self.freezer), RankCheck()
-        self.stepper = Stepper(groups, stock)
+        self.stepper = Stepper(groups, stock, conduct.prepares_closure)
         self.checkpointer = Checkpointer(groups, self.freezer, self.stepper)
         self.edits: AgreedEdits | None = None
         self.plan_defaults: Mapping[str, Any] = {}
+        self._tensors = TensorWatch(groups, self.stepper.has_known_moments)
+        self._witness = Witness()
         self._overruled: PlanError | None = None
         self._inspected = False
+        self._busy = False  # the groups are in use
+        self._stale = False  # the run has moved on since they were written
+        self._torn = False  # they are half written
+        self._holding = False  # a wrapper has yet to read the rates of this update
+        self._began = 0  # the count before this update
+        self._under_way = False  # too far on for a change to reach it
         self.check(self.controller.era)  # before anything has changed the optimizer
 
     def pickled(self) -> dict[str, Any]:
@@ -42,47 +62,76 @@ class TorchBinding(Binding):
             "edits": self.edits and self.edits.pickled(),
             "plan_defaults": self.plan_defaults,
         }
-        kept |= {"names": self.groups.names, "own_options": self.groups.own_options}
-        kept |= {"first_values": self.checkpointer.first_values, "primed": self.checkpointer.primed}
+        kept |= {"names": self.groups.names, "groups": self.groups.pickled()}
+        kept |= {"conduct": self.conduct._asdict(), "primed": self.checkpointer.primed}
+        kept |= {"placeholder_keys": self.checkpointer.placeholder_keys}
         return {**kept, "ratios": self.stepper.ratios}
 
     @classmethod
     def unpickled(cls, data: dict[str, Any], optimizer: Any, stock: type) -> TorchBinding:
-        self = cls(data["run"], ParamGroups(optimizer, data["names"]), Modules(), stock)
+        era = controller_of(data["run"]).era
+        groups = ParamGroups(optimizer, data["names"], attached=bool(era.model.algorithm))
+        groups.unpickle(data, era)
+        self = cls(data["run"], groups, Modules(), stock, Conduct(**data.get("conduct", {})))
         self.edits = data["edits"] and AgreedEdits.unpickled(data["edits"])
         self.plan_defaults, self.freezer.is_a_copy = data["plan_defaults"], True
-        self.groups.own_options, self.stepper.ratios = data["own_options"], data["ratios"]
-        self.checkpointer.first_values, self.checkpointer.primed = (
-            data["first_values"],
-            data["primed"],
-        )
+        self.stepper.ratios, self.checkpointer.primed = data["ratios"], data["primed"]
+        self.checkpointer.placeholder_keys = data.get("placeholder_keys", set())
         return self
 
     def check(self, era: Era) -> None:
-        check_plan_suits(self.stepper.stock, self.groups.optimizer.param_groups[0], era)
+        check_plan_suits(self.stepper.stock, self.groups, era)
+        check_obeys(self.conduct, self.groups, era)
         self.freezer.check(era)
 
+    def read_step(self) -> int | None:
+        return self._began + 1 if self._under_way else None
+
     def apply(self) -> None:
+        self._stale = True
+        if not (self._busy or self.groups.set_aside):
+            self._catch_up(checking=True)
+
+    def rewrite(self) -> None:
+        """Write everything anew, whatever has happened to the groups and tensors."""
+        self._stale = self._torn = True
+        self._catch_up(checking=False)
+
+    def _catch_up(self, checking: bool) -> None:
+        while self._stale or self._torn:
+            try:
+                self._busy = True
+                if self._torn:
+                    self.groups.forget()
+                elif checking:
+                    self._note_overruling()
+                self._torn, self._stale = True, False
+                self._write()
+                self._torn = False
+            finally:
+                self._busy = False
+
+    def _note_overruling(self) -> None:
         self.freezer.find_layers()
         try:
             self.groups.check_untouched()
         except PlanError as overruled:
             self._overruled = overruled  # the run has changed already, so the next step tells
-        self._write()
 
-    def rewrite(self) -> None:
-        """Write everything anew, whatever has happened to the groups and tensors."""
-        self.groups.forget()
-        self._write()
+    def _tell_of_overruling(self) -> None:
+        overruled, self._overruled = self._overruled, None
+        if overruled:
+            raise overruled
 
     def _write(self) -> None:
         era, step = self.controller.era, self.controller.step
         if anew := self.groups.arrange(era, step):
             self.stepper.arrange()
+            self._tensors.arrange()
         if turns := anew or step >= self.freezer.due:
             self.freezer.apply(era, step, self.checkpointer.primed)
             self._inspected = False
-        self.groups.write(era, step, anew, turns or era.decay_is_scheduled)
+        self.groups.write(era, step, anew, turns)
 
     def mean_over_ranks(self, value: float) -> float:
         return mean_over_ranks(value, next(self.groups.named_tensors())[1].device)
@@ -90,27 +139,40 @@ class TorchBinding(Binding):
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self.stepper.ratios.items()}
 
-    def before_update(self) -> bool:
-        """Whether there is an update to apply."""
+    def before_update(self, has_closure: bool) -> bool:
+        """Whether there is an update to apply. With a closure, its gradients are yet to come."""
+        self._under_way = False
+        self.groups.show_all()
+        self._catch_up(checking=True)
+        try:
+            self._busy = True
+            return self._prepare(has_closure)
+        finally:
+            self._busy = False
+            self._catch_up(checking=False)
+
+    def _prepare(self, has_closure: bool) -> bool:
         era, step, groups = self.controller.era, self.controller.step, self.groups
+        self._began = step
         self.freezer.find_layers()
         if self.checkpointer.takes_the_step(era, step):
             return False
-        overruled, self._overruled = self._overruled, None
-        if overruled:
-            raise overruled
+        self._tell_of_overruling()
         groups.check_untouched()
-        if self.stepper.needs_closure:
-            self.lookout.stand_down()
-            return True
+        check_rates(self.conduct, groups, era, [step])
+        weights = self._tensors.checked(self.freezer.modules)
         if self.freezer.drop_gradients(era, step):
             self._inspected = False
-        live = groups.optimizer.param_groups
-        has_gradients = any(w.grad is not None for group in live for w in group["params"])
+        if has_closure:
+            self._witness.weight = weights[-1]
+            self.lookout.stand_down()
+            return True
+        self._witness.weight = next((w for w in reversed(weights) if w.grad is not None), None)
+        has_gradients = self._witness.weight is not None
         self.lookout.due -= 1
         if not self._inspected or not has_gradients:
             check_not_under_deepspeed()
-            check_shapes(groups, era)
+            self._tensors.check_none_is_flattened()
             self.freezer.check(era)
             self._inspected, self.lookout.due = True, 0
         if self.lookout.due <= 0:
@@ -123,18 +185,49 @@ class TorchBinding(Binding):
         self.lookout.step_without_gradients(era, step)
         return False
 
+    @contextmanager
+    def holding_rates(self) -> Iterator[None]:
+        """Leave an update's rates in the groups, for a wrapper that reads them afterwards."""
+        before, self._holding = self._holding, True
+        try:
+            yield
+        finally:
+            self._holding = before
+            if not before:
+                self._catch_up(checking=True)
+
     def count(self) -> int:
         return self.controller.step
 
+    def begin(self, has_closure: bool) -> None:
+        """The user's pre-hooks have run. From here on, a change belongs to the next update."""
+        if self.stepper.has_hooks():
+            self._stale = True
+            self._catch_up(checking=True)
+            self._tell_of_overruling()
+        self._witness.look()
+        # The user's own code runs in a closure, and may read and change the run as ever.
+        self._busy = self._under_way = not has_closure
+
+    def end(self, finished: bool) -> None:
+        """Count the update, if it `finished` or moved the weights. It may be called twice."""
+        self.groups.show_all()
+        if finished or self._witness.has_moved():
+            self._stale = True
+            self.controller.set_step(self._began + 1)
+        elif not self._stale:
+            self.controller.set_step(self._began)
+        self._busy = self._under_way = False
+
     def after_update(self) -> None:
-        self.controller.set_step(self.controller.step + 1)
+        """The user's post-hooks have run, or something has raised."""
+        self._busy = self._under_way = False
+        self._witness.forget()
         self.freezer.restore_gradients()
-        optimizer = self.groups.optimizer
-        try:
-            if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-                self.groups.check_untouched()
-        finally:
-            self._write()
+        if not self._holding:
+            self._catch_up(checking=self.stepper.has_hooks())
+        if self.controller.step == self._began:
+            return
         self._rank_check.after_update(self.controller)
         if self.edits and (text := self.edits.after_update()) is not None:
             watcher = self.edits.watcher
@@ -142,3 +235,4 @@ class TorchBinding(Binding):
                 watcher.handled = text
                 self.controller.take_up_edit(PlanFile(watcher.path, text), self.plan_defaults)
         self.controller.warn_if_past_total()
+        self._tell_of_overruling()

@@ -8,6 +8,7 @@ from lrplan.torch._options import build
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules, NamedModel, describe, entries_of, parts_of
 from lrplan.torch._ranks import edits_of
+from lrplan.torch._trial import Conduct
 
 
 def optimizer(
@@ -48,7 +49,7 @@ def optimizer(
     controller = Controller.start(Request.of(plan, total, units), described)
     tensors = {p.name: entries[p.name].tensor for p in described.params if not p.frozen}
     stock = build(controller.era.optimizer.name, list(tensors.values()))
-    groups = ParamGroups(stock, [list(tensors)])
-    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock))
+    groups = ParamGroups(stock, [list(tensors)], attached=False)
+    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock), Conduct())
     binding.edits = edits
     return govern(binding)

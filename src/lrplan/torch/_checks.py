@@ -1,17 +1,14 @@
 """What a torch optimizer cannot honour."""
 
 import traceback
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from lrplan._errors import PlanError, quote
-from lrplan._plan.plan import Plan
+from lrplan._errors import PlanError
 from lrplan._run import Era
-from lrplan.torch._options import ParamGroup, plan_name
+from lrplan.torch._options import plan_name
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._params.names import check_not_flattened
 
 _IGNORES_RATES = {
     torch.optim.Rprop: "Rprop reads its rate only at the first update",
@@ -19,18 +16,8 @@ _IGNORES_RATES = {
 }
 
 
-def check_attachable(optimizer: Any) -> None:
+def check_attachable(optimizer: Optimizer) -> None:
     kind = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer) or any(
-        isinstance(vars(optimizer).get(key), Optimizer)
-        for key in ("optimizer", "_optimizer", "optim", "base_optimizer")
-    ):
-        raise PlanError(
-            f"{kind} is a wrapper or an engine, or no torch optimizer; its updates would "
-            "bypass the plan",
-            "Attach the plan to the optimizer itself, before anything wraps it. Engines that "
-            "replace the optimizer, such as DeepSpeed, cannot be used.",
-        )
     if "_lrplan" in vars(optimizer):
         raise PlanError("this optimizer obeys a plan already", "Use optimizer.run.change(plan).")
     if "step" in vars(optimizer):
@@ -50,21 +37,11 @@ def check_attachable(optimizer: Any) -> None:
         raise PlanError(f"{reason}, so it cannot obey a plan", fix)
 
 
-def check_scales(groups: list[ParamGroup], plan: Plan) -> None:
-    scales = plan.layer_decay or any("lr" in rule._settings() for rule in plan.rules)
-    if not scales and any(group.get("lr_scale", 1) != 1 for group in groups):
-        raise PlanError(
-            "the optimizer's groups have an `lr_scale`, as timm's layer decay sets, and the plan "
-            "would drop it",
-            "Write it in the plan, as `layer_decay` or as rules with `lr_mult`.",
-        )
-
-
-def check_plan_suits(stock: type, first: ParamGroup, era: Era) -> None:
-    """`first` is any of the optimizer's groups."""
+def check_plan_suits(stock: type, groups: ParamGroups, era: Era) -> None:
     plan, is_lbfgs = era.request.plan, issubclass(stock, torch.optim.LBFGS)
-    planned = [group for group in era.groups if not group.user_frozen]
-    mine = plan_name(stock, first) or stock.__name__
+    live = groups.optimizer.param_groups
+    pairs = [(era.groups[i], live[at]) for i, some in groups.shares(era).items() for at, _ in some]
+    mine = plan_name(stock, live[0]) or stock.__name__
     with plan._located():
         written = "optimizer" in plan.model_fields_set
         if era.model.algorithm and written and era.optimizer._algorithm != mine:
@@ -73,13 +50,14 @@ def check_plan_suits(stock: type, first: ParamGroup, era: Era) -> None:
                 "Remove the key, or make the two agree.",
                 ("optimizer",),
             )
-        if "weight_decay" not in first and any(each.has_decay for each in planned):
+        if any(planned.has_decay and "weight_decay" not in group for planned, group in pairs):
             raise PlanError(
                 f"cannot be honoured, as {mine} has none", "Remove it.", ("weight_decay",)
             )
-        if any(each.trust for each in planned) and (first.get("maximize") or is_lbfgs):
+        maximizes = any(group.get("maximize") for _, group in pairs)
+        if any(planned.trust for planned, _ in pairs) and (maximizes or is_lbfgs):
             raise PlanError("does not go with maximize, or with LBFGS", "Remove it.", ("trust",))
-        if is_lbfgs and len(planned) > 1:
+        if is_lbfgs and len(pairs) > 1:
             raise PlanError("LBFGS takes one group only", "Give all parameters the same settings.")
 
 
@@ -91,20 +69,12 @@ def deepspeed_refused() -> PlanError:
     )
 
 
+def is_called_by(*packages: str) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.partition(".")[0] in packages for module in modules)
+
+
 def check_not_under_deepspeed() -> None:
     """Without ZeRO it leaves no mark on the model or the optimizer, so only the caller tells."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").startswith("deepspeed."):
-            raise deepspeed_refused()
-
-
-def check_shapes(groups: ParamGroups, era: Era) -> None:
-    for name, tensor in groups.named_tensors():
-        check_not_flattened(name, tensor)
-        if tensor.shape != era.model.by_name[name].shape:
-            raise PlanError(
-                f"{quote(name)} had the shape {era.model.by_name[name].shape} when the plan was "
-                f"bound, and now has {tuple(tensor.shape)}",
-                "Build the optimizer after the model is final. Flat buffers, as FSDP1 and "
-                "DeepSpeed make them, cannot be used.",
-            )
+    if is_called_by("deepspeed"):
+        raise deepspeed_refused()

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import track
+from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._optimizer import binding_of
+from lrplan.torch._params.parts import copy_of
 from lrplan.torch._ranks import local
 
 _SMOOTHING = 0.8
@@ -93,6 +95,7 @@ def find(
     losses: list[float] = []
     average = 0.0
     shown = track(sweep, "Range test", console=Console(stderr=True), disable=not progress)
+    update = Optimizer.profile_hook_step(lambda _: binding.stepper.update())
     with undone(model, binding), torch.enable_grad():
         for peak, batch in zip(shown, _cycled(batches), strict=False):
             binding.groups.optimizer.zero_grad()
@@ -110,15 +113,16 @@ def find(
             value.backward()  # type: ignore[no-untyped-call]
             binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
             binding.groups.fill([peak * ratio for ratio in ratios])
-            binding.stepper.update()
+            update(binding.groups.optimizer)
     return RangeTest(tuple(peaks), tuple(losses), _suggest(peaks, losses))
 
 
 def _ratios(binding: TorchBinding) -> list[float]:
     era, step = binding.controller.era, binding.controller.step
-    if binding.stepper.needs_closure:
+    if binding.stepper.needs_closure or not binding.conduct.follows_schedule:
         raise PlanError(
-            "LBFGS searches for its own step", "Use the range test with another optimizer."
+            f"{binding.stepper.stock.__name__} searches for its own step",
+            "Use the range test with another optimizer.",
         )
     peak = era.request.plan.lr if isinstance(era.request.plan.lr, float) else 1.0
     groups = binding.groups.planned
@@ -165,7 +169,8 @@ def undone(model: torch.nn.Module, binding: TorchBinding) -> Iterator[None]:
     buffers = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
     values = [(t, local(t.detach()).to("cpu", copy=True)) for t in (*trained, *model.buffers())]
     grads = {weight: weight.grad for weight in (*model.parameters(), *trained)}
-    groups = [dict(group) for group in optimizer.param_groups]
+    groups = [copy_of(group) | {"lr": group["lr"]} for group in optimizer.param_groups]
+    parts, attributes = [part.copy() for part in binding.groups.parts], dict(vars(optimizer))
     state, ratios = optimizer.state, binding.stepper.ratios
     devices = {weight.device.index for weight in trained if weight.is_cuda}
     try:
@@ -187,5 +192,6 @@ def undone(model: torch.nn.Module, binding: TorchBinding) -> Iterator[None]:
         for group, entries in zip(optimizer.param_groups, groups, strict=True):
             group.clear()
             group.update(entries)
-        optimizer.state, binding.stepper.ratios = state, ratios
+        vars(optimizer).update(attributes)
+        binding.groups.parts, binding.stepper.ratios = parts, ratios
         binding.rewrite()

@@ -1,5 +1,6 @@
 """The subclass that puts any optimizer class under a run."""
 
+import abc
 import functools
 import weakref
 from collections.abc import Callable
@@ -26,8 +27,8 @@ allow_weights_only(
 )
 
 
-class PlannedOptimizer(Optimizer):
-    """Stands before the stock class. Hooks would not survive a deepcopy, and may fire twice."""
+class PlannedOptimizer(Optimizer, metaclass=abc.ABCMeta):
+    """Its members stand before the stock class's. Hooks would not survive a deepcopy."""
 
     _lrplan: TorchBinding
     # So GradScaler skips an update by not calling `step`, rather than inside a fused kernel.
@@ -38,32 +39,36 @@ class PlannedOptimizer(Optimizer):
         """The run that decides this optimizer's rates."""
         return self._lrplan.run
 
-    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *more: Any, **keywords: Any) -> Any:
         binding, stepper = self._lrplan, self._lrplan.stepper
-        loss, arguments = None, []
-        if closure is not None and stepper.needs_closure:
-            arguments.append(closure)
+        loss, arguments = None, [None] if more else list[Any]()
+        if has_closure := closure is not None and stepper.needs_closure:
+            arguments = [_evaluating(binding, closure, [])]
         elif closure is not None:
             with torch.enable_grad():
                 loss = closure()
             if stepper.is_third_party:
-                arguments.append(_replaying(binding, closure, loss))
-        if not _before_update(binding):
+                arguments = [_evaluating(binding, closure, [loss])]
+        if not _before_update(binding, has_closure):
             return loss
-        result = stepper.update(*arguments, **keywords)
-        _after_update(binding)
+        try:
+            update = _update if stepper.runs_its_own_hooks else _update_between_hooks
+            result = update(self, *arguments, *more, **keywords)
+        finally:
+            _after_update(binding)
         return loss if result is None else result
 
-    step.hooked = True  # type: ignore[attr-defined]  # the stock `step` runs the user's hooks
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would run the hooks once more
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
         self._lrplan.freezer.hide_gradients()
-        super().zero_grad(*arguments, **keywords)
+        self._lrplan.stepper.stock.zero_grad(self, *arguments, **keywords)
         self._lrplan.freezer.restore_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """The stock state, with the run and the parameters' names beside it."""
-        return saving.save(self._lrplan.checkpointer, self.run)
+        with self._lrplan.groups.all_shown():
+            return saving.save(self._lrplan.checkpointer, self.run)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take moments and progress from the checkpoint, by name, and rates from the plan."""
@@ -78,34 +83,56 @@ class PlannedOptimizer(Optimizer):
         return _blank, (stock,), {**stock.__getstate__(self), "_lrplan": self._lrplan.pickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # torch's load_state_dict calls this too
+        stock = type(self).__bases__[0]
+        stock.__setstate__(self, state)  # type: ignore[attr-defined]  # load_state_dict calls it too
         if (data := state.get("_lrplan")) is not None:
             data = data if isinstance(data, dict) else old_pickles.of_torch_binding(data)
-            govern(TorchBinding.unpickled(data, self, type(self).__bases__[1]))
+            govern(TorchBinding.unpickled(data, self, stock))
 
 
 # A compiled step would otherwise be traced again for every new count.
-_before_update = torch.compiler.disable(TorchBinding.before_update)  # type: ignore[no-untyped-call]
-_after_update = torch.compiler.disable(TorchBinding.after_update)  # type: ignore[no-untyped-call]
+_before_update, _begin, _end, _after_update = (
+    torch.compiler.disable(getattr(TorchBinding, name))  # type: ignore[no-untyped-call]
+    for name in ("before_update", "begin", "end", "after_update")
+)
 
 
-def _replaying(binding: TorchBinding, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
-    """For an optimizer that calls the closure itself: its first call has been made already."""
-    done = [loss]
+def _update(optimizer: PlannedOptimizer, *arguments: Any, **keywords: Any) -> Any:
+    binding = optimizer._lrplan
+    _begin(binding, binding.stepper.needs_closure and bool(arguments))
+    try:
+        result = binding.stepper.update(*arguments, **keywords)
+        _end(binding, True)
+    except BaseException:
+        _end(binding, False)
+        raise
+    return result
+
+
+# So a hook finds the run and the groups whole, and the update is counted whatever the hook does.
+_update_between_hooks = Optimizer.profile_hook_step(_update)
+
+
+def _evaluating(binding: TorchBinding, closure: Any, done: list[Any]) -> Callable[[], Any]:
+    """For an optimizer that calls the closure itself. `done` has the loss of a call made for it."""
 
     def evaluate() -> Any:
         if done:
             return done.pop()
-        result = closure()
-        binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
+        with binding.groups.all_shown():
+            result = closure()
+            binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
         return result
 
     return evaluate
 
 
 @functools.cache
-def _planned(stock: type) -> type:
-    return type(stock.__name__, (PlannedOptimizer, stock), {"__module__": "lrplan.torch"})
+def _planned(stock: Any) -> type:
+    # One base only: Python changes an object's class only to one that is laid out the same.
+    members = {k: v for k, v in vars(PlannedOptimizer).items() if not k.startswith(("__a", "_abc"))}
+    planned = type(stock)(stock.__name__, (stock,), {**members, "__module__": "lrplan.torch"})
+    return PlannedOptimizer.register(planned)
 
 
 def _blank(stock: type) -> Any:
@@ -165,8 +192,8 @@ def _join(binding: TorchBinding, group: dict[str, Any]) -> None:
 def binding_of(optimizer: Any) -> TorchBinding:
     inner = optimizer
     for _ in range(10):
-        if isinstance(inner, PlannedOptimizer):
-            return inner._lrplan
+        if isinstance(binding := getattr(inner, "_lrplan", None), TorchBinding):
+            return binding
         inner = getattr(inner, "optimizer", None)
     raise PlanError(
         f"this {type(optimizer).__name__} obeys no plan",

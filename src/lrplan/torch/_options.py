@@ -47,6 +47,24 @@ SHAPED_LIKE_THE_WEIGHT = {
 }
 
 
+OPTION_KEYS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas"}  # that a plan may set
+# Keys of groups that differ between versions of torch, or say nothing of the algorithm.
+INCIDENTAL = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
+# What schedulers leave behind in groups, and would mislead once a plan sets the rates.
+LEFT_BEHIND = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "lr_scale"}
+_HOOKING = Optimizer.profile_hook_step(print).__code__
+
+
+def is_third_party(stock: type) -> bool:
+    """Neither torch's class nor ours, so that nothing is known of its ways."""
+    return stock.__module__.split(".")[0] not in ("torch", "lrplan")
+
+
+def without_hooks(step: Any) -> Any:
+    """A class's `step`, out of the wrapper in which torch runs the user's hooks."""
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKING else step
+
+
 def build(name: str, tensors: list[Tensor]) -> Optimizer:
     """The stock optimizer of that name. The binding sets its groups and options."""
     if name == "lamb":
@@ -75,10 +93,15 @@ def plan_name(stock: type, group: Mapping[str, Any]) -> str | None:
     return next((name for base, name in names.items() if issubclass(stock, base)), None)
 
 
-def read_options(group: ParamGroup) -> dict[str, Any]:
-    keys = ("momentum", "dampening", "nesterov", "alpha", "eps")
-    betas = dict(zip(("beta1", "beta2"), group.get("betas") or (), strict=False))
-    return {key: group[key] for key in keys if key in group} | betas
+def key_of(option: str) -> str:
+    """The key of a group that holds a plan's option."""
+    return "betas" if option in ("beta1", "beta2") else option
+
+
+def read_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    pair = group["betas"] if isinstance(group.get("betas"), list | tuple) else ()
+    betas = dict(zip(("beta1", "beta2"), pair, strict=False))
+    return {key: group[key] for key in OPTION_KEYS - {"betas"} if key in group} | betas
 
 
 def write_options(group: ParamGroup, options: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from lrplan._run import Era
 from lrplan.torch._checkpoints import placeholders
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
+from lrplan.torch._params.parts import copy_of
 from lrplan.torch._ranks import local
 from lrplan.torch._step.stepper import Stepper
 
@@ -18,9 +19,8 @@ class Checkpointer:
     def __init__(self, groups: ParamGroups, freezer: Freezer, stepper: Stepper) -> None:
         self.groups, self.optimizer, self.stepper = groups, groups.optimizer, stepper
         self._freezer = freezer
-        first = self.optimizer.param_groups[0]
-        self.first_values = {key: repr(value) for key, value in first.items() if key != "params"}
         self.primed = False  # with placeholders, since the last real update
+        self.placeholder_keys: set[str] = set()  # that the step of zeros added to the groups
         self.with_names: Callable[[Any], Any] | None = None
         self.loads = 0
 
@@ -42,18 +42,32 @@ class Checkpointer:
                 self._prime(era, step)
                 return True
         if self.primed:
-            for weight in [weight for weight in state if not placeholders.is_real(state[weight])]:
+            for weight in [
+                weight for weight in state if placeholders.is_placeholder(state[weight])
+            ]:
                 del state[weight]
+            self.drop_placeholder_keys()
             self.primed, self._freezer.due = False, 0
         return False
+
+    def drop_placeholder_keys(self) -> None:
+        for group in self.optimizer.param_groups:
+            for key in self.placeholder_keys:
+                group.pop(key, None)
+        self.placeholder_keys = set()
 
     def _prime(self, era: Era, step: int) -> None:
         self.primed = True
         self._freezer.apply(era, step, for_a_load=True)
         for name, weight in self.groups.named_tensors():
             weight.grad = torch.zeros_like(weight) if era.group_of(name).ever_trains else None
-        ratios = dict(self.stepper.ratios)
-        self.stepper.update()
+        ratios, groups = dict(self.stepper.ratios), self.optimizer.param_groups
+        before = list(map(copy_of, groups))
+        self.stepper.update_all()
         self.stepper.ratios = ratios
-        for state in self.optimizer.state.values():
-            placeholders.mark(state)
+        for group, was in zip(groups, before, strict=True):  # what it counted there is undone
+            self.placeholder_keys |= group.keys() - was.keys()
+            group.update({key: was[key] for key in was.keys() - {"params", "lr"}})
+        for _, weight in self.groups.named_tensors():
+            if weight in self.optimizer.state:
+                placeholders.mark(self.optimizer.state[weight])

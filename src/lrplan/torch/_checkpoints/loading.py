@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-from lrplan._checkpoints.state import check_version, damaged, restore
+from lrplan._checkpoints.state import check_version, damaged, misfit, restore
 from lrplan._errors import PlanError, quote, some
 from lrplan._parameters.param import without_wrappers
 from lrplan._run import Change, Era, Run, announce, controller_of
-from lrplan.torch._checkpoints import placeholders, stock
+from lrplan.torch._checkpoints import placeholders, running, stock
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
+from lrplan.torch._checkpoints.forms import FORMS_KEY, check_count, check_forms
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY, PLACEHOLDER, is_real
 from lrplan.torch._checkpoints.saving import NAMES_KEY, record_of
-from lrplan.torch._options import SHAPED_LIKE_THE_WEIGHT, STATE_KEYS
-from lrplan.torch._params.groups import RUN_KEY
+from lrplan.torch._options import STATE_KEYS
+from lrplan.torch._params.groups import Restored
+from lrplan.torch._params.parts import RUN_KEY
+from lrplan.torch._params.tensors import unfit_moment
 from lrplan.torch._step.layout import conform_state
 
 _LOAD_OPTIONS = (
@@ -49,20 +52,20 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
         for name, state in states.items()
         if is_real(state)
     }
-    running: list[str] = []
-    lost = ""
+    lost, shapes = "", {}
     if record is None:
         change = stock.take_over(
             controller, loader.optimizer, loader.stepper, groups, names, moments
         )
     else:
-        past, running = restore(record["run"]), record["running"]
+        past = restore(record["run"])
         if count in (PLACEHOLDER, past.step) or (count < past.step and NAMES_KEY not in saved):
             # After a partial load, what had no moments still holds those of the step of zeros.
-            for name in record["stateless"]:
+            for name in () if NAMES_KEY in saved else record["stateless"]:
                 moments.pop(name, None)
             change = controller.resumed(past)
-            lost = _lost(past.era, change.timeline.era, record, moments)
+            lost = _lost(past.era, change, record, moments)
+            shapes = {change.owner(param.name): param.shape for param in past.era.model.params}
         elif NAMES_KEY in saved:
             raise damaged(f"its moments are of update {count:,}, its plan of {past.step:,}")
         else:
@@ -71,11 +74,15 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
                 f"earlier adjustments and restarts are lost. {_LOAD_OPTIONS}"
             )
             change = Change(controller.started_at(count, {}).timeline, warning)
-    by_name = change.timeline.era.model.by_name
-    moments = {by_name[name].name: state for name, state in moments.items() if name in by_name}
-    _check_fit(loader, change.timeline.era, moments)
-    controller.commit(change, lambda: _install(loader, saved, moments))
-    _restore_running_keys(loader, groups, names, running)
+    moments = {owner: moments[name] for name in moments if (owner := change.owner(name))}
+    _check_fit(loader, change.timeline.era, moments, shapes)
+    check_forms(saved, record["running"] if record else ())
+    in_groups = running.restored(loader, groups, names, record, change)
+    if not controller.step and not loader.primed:
+        # What a class makes as it is built, as Adagrad does, serves those that start afresh.
+        live = loader.optimizer.state
+        moments = {n: live[t] for n, t in loader.groups.named_tensors() if live.get(t)} | moments
+    controller.commit(change, lambda: _install(loader, saved, moments, in_groups))
     announce(change.warning, lost)
 
 
@@ -97,6 +104,10 @@ def _groups_of(saved: Any) -> list[Mapping[str, Any]]:
         and all(isinstance(key, int | str) for group in groups for key in group["params"])
     ):
         raise damaged("its `state` or its `param_groups` have the wrong form")
+    for group in groups:
+        check_count(group, "a group")
+        if not isinstance(group.get(RUN_KEY, ""), str):
+            raise damaged("its plan is no text")
     return list(groups)
 
 
@@ -114,12 +125,12 @@ def _names_of(
             return dict(zip(keys, itertools.chain(*loader.groups.names), strict=True))
     elif NAMES_KEY in saved:
         names = saved[NAMES_KEY]
-    elif all("param_names" in group for group in groups):
+    elif all(isinstance(group.get("param_names"), list | tuple) for group in groups):
         names = [name for group in groups for name in group["param_names"]]
     else:
         raise stock.no_names()
     listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not listed or not len(keys) == len(names) == len(set(names)):
+    if not listed or not len(set(keys)) == len(keys) == len(names) == len(set(names)):
         raise damaged("its names do not go with its parameters")
     names = list(map(without_wrappers, names))
     if NAMES_KEY not in saved and not known.keys() & set(names):
@@ -131,6 +142,8 @@ def _states_by_name(saved: Any, names: dict[Any, str]) -> dict[str, Mapping[str,
     states = {names[key]: state for key, state in saved["state"].items() if key in names}
     if not all(isinstance(state, Mapping) for state in states.values()):
         raise damaged("a parameter's state is not a mapping")
+    for name, state in states.items():
+        check_count(state, quote(name))
     return states
 
 
@@ -150,6 +163,8 @@ def _find_record(own: Callable[[], str], saved: Any, groups: list[Mapping[str, A
         check_version(record["run"])
         if not all(isinstance(k, str) for k in record["stateless"] + record["running"]):
             raise TypeError("a list of names holds something else")
+        if not all(type(count) is int for count in dict(record.get("missed", {})).values()):
+            raise TypeError("a count is no number")
     except PlanError:
         raise
     except (ValueError, TypeError, KeyError) as error:
@@ -171,75 +186,68 @@ def _is_stock_in_disguise(
     return other_rates or any(map(placeholders.was_filled, states.values()))
 
 
-def _lost(past: Era, era: Era, record: Any, moments: Any) -> str:
+def _lost(past: Era, change: Change, record: Any, moments: Any) -> str:
     """Refuse a load that lacks moments which the run had and needs. Report those it can spare."""
-    stateless, now = set(record["stateless"]), era.model.by_name
-    missing = [
-        param.name
-        for param in past.model.params
-        if not param.frozen and param.name in now and not now[param.name].frozen
-        if param.name not in stateless and not any(n in moments for n in now[param.name]._names)
-    ]
-    if needed := [n for n in missing if era.group_of(now[n].name).ever_trains]:
+    stateless, arrived = set(record["stateless"]), set(map(change.owner, moments))
+    had = (p.name for p in past.model.params if not p.frozen and p.name not in stateless)
+    missing = [name for name in map(change.owner, had) if name and name not in arrived]
+    if needed := [name for name in missing if change.timeline.era.group_of(name).ever_trains]:
         raise PlanError(f"the saved moments of {some(needed)} did not arrive", _LOAD_OPTIONS)
     return f"the moments of {some(missing)}, which is frozen, were not loaded" if missing else ""
 
 
-def _check_fit(loader: Checkpointer, era: Era, moments: dict[str, dict[str, Any]]) -> None:
-    algorithm = era.algorithm
+def _check_fit(
+    loader: Checkpointer, era: Era, moments: dict[str, dict[str, Any]], shapes: Mapping[Any, Any]
+) -> None:
+    """`shapes` are those that the saved run was bound to."""
+    algorithm, tensors = era.algorithm, dict(loader.groups.named_tensors())
     required = STATE_KEYS.get(algorithm, set())
     for name, state in moments.items():
-        shape = era.model.by_name[name].shape
         if required - state.keys():
             raise PlanError(
                 f"the saved state of {quote(name)} holds {some(list(state))}, which does not fit "
                 f"{algorithm}",
                 "Resume with the optimizer that wrote it.",
             )
-        for key in () if loader.stepper.is_third_party else state.keys() & SHAPED_LIKE_THE_WEIGHT:
-            found = getattr(state[key], "shape", None)
-            if found != shape and not (key == "momentum_buffer" and state[key] is None):
-                raise PlanError(
-                    f"the saved {key} of {quote(name)} has the shape {found and tuple(found)}, "
-                    f"but the parameter has {shape}",
-                    "Is this the checkpoint of another model? A replaced layer needs a new name.",
-                )
+        shape = tensors[name].shape
+        before = shapes.get(name, shape)
+        if key := unfit_moment(state, shape, before, loader.stepper.has_known_moments):
+            raise misfit(name, key, getattr(state[key], "shape", None), shape)
 
 
-def _install(loader: Checkpointer, saved: Any, moments: dict[str, dict[str, Any]]) -> None:
+def _install(
+    loader: Checkpointer, saved: Any, moments: dict[str, Any], in_groups: Mapping[str, Restored]
+) -> None:
     """Hand the moments to the stock loader, in the live grouping, for it to cast and place."""
     optimizer = loader.optimizer
-    groups, state = optimizer.param_groups, optimizer.state
+    groups, state, before = optimizer.param_groups, optimizer.state, dict(vars(optimizer))
     keys = itertools.count()
     names = itertools.chain(*loader.groups.names)
-    arranged = {key: value for key, value in saved.items() if key != NAMES_KEY}
+    arranged = {key: value for key, value in saved.items() if key not in (NAMES_KEY, FORMS_KEY)}
     known = {key for group in saved["param_groups"] for key in group["params"]}
-    arranged["state"] = {
+    by_name = any(isinstance(key, str) for key in known)
+    arranged["state"] = {  # what the optimizer keeps for all its parameters
         k: v
         for k, v in saved["state"].items()
-        if isinstance(k, str) and k not in known and not isinstance(v, Mapping)
+        if isinstance(k, str) and k not in known and not (by_name and isinstance(v, Mapping))
     }
     arranged["state"].update({i: moments[name] for i, name in enumerate(names) if name in moments})
     arranged["param_groups"] = [{**g, "params": [next(keys) for _ in g["params"]]} for g in groups]
     try:
         loader.stepper.stock.load_state_dict(optimizer, arranged)
     except Exception as error:
-        optimizer.state = state
+        vars(optimizer).update(before)
         raise damaged(f"{type(error).__name__}: {error}") from error
     finally:
         optimizer.param_groups = groups
+    if (loaded := optimizer.state) is not state:  # a wrapper may hold the old one
+        state.clear()
+        state.update(loaded)
+        optimizer.state = state
     with torch.no_grad():
-        for _, weight in loader.groups.named_tensors():
+        for _, weight in loader.groups.named_tensors() if loader.stepper.has_known_moments else ():
             conform_state(weight, optimizer.state.get(weight, {}))
     loader.primed = False
     loader.loads += 1
-    loader.groups.forget()
-
-
-def _restore_running_keys(
-    loader: Checkpointer, groups: Any, names: dict[Any, str], keys: list[str]
-) -> None:
-    home = {names[key]: group for group in groups for key in group["params"]}
-    for members, group in zip(loader.groups.names, loader.optimizer.param_groups, strict=True):
-        source = next((home[name] for name in members if name in home), groups[0])
-        group.update({key: source[key] for key in keys if key in source})
+    loader.drop_placeholder_keys()
+    loader.groups.restore(in_groups)

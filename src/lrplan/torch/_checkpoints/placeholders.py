@@ -18,9 +18,14 @@ COUNT_KEY = "lrplan_step"  # in each parameter's saved state, the count of updat
 PLACEHOLDER = -1  # in its place, for placeholder state
 
 
-def is_real(state: Mapping[str, Any] | None) -> bool:
+def is_placeholder(state: Any) -> bool:
+    return isinstance(state, Mapping) and state.get(COUNT_KEY) == PLACEHOLDER
+
+
+def is_real(state: Any) -> bool:
     """Whether a parameter's state holds anything that an update made."""
-    return bool(state and state.get(COUNT_KEY) != PLACEHOLDER and state.keys() - {COUNT_KEY})
+    is_filled = isinstance(state, Mapping) and bool(state.keys() - {COUNT_KEY})
+    return is_filled and not is_placeholder(state)
 
 
 def mark(state: dict[str, Any]) -> None:

@@ -10,16 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from lrplan._run import Run, controller_of
-from lrplan.torch._checkpoints import placeholders
+from lrplan.torch._checkpoints import placeholders, running
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
+from lrplan.torch._checkpoints.forms import FORMS_KEY, forms_in
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY, PLACEHOLDER, is_real
 from lrplan.torch._options import STATE_KEYS
-from lrplan.torch._params.groups import RUN_KEY
+from lrplan.torch._params.parts import RUN_KEY
 from lrplan.torch._ranks import is_sharded, may_be_distributed
 
 NAMES_KEY = "lrplan_names"
-_SET_BY_THE_RUN = {"params", "lr", "weight_decay", "name", RUN_KEY}
-_OPTIONS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas", "fused", "foreach"}
 
 
 def save(saver: Checkpointer, run: Run) -> dict[str, Any]:
@@ -37,7 +36,7 @@ def save(saver: Checkpointer, run: Run) -> dict[str, Any]:
         group[RUN_KEY] = record
         if isinstance(group["lr"], Tensor):
             group["lr"] = group["lr"].clone()
-    return {**saved, NAMES_KEY: names}
+    return {**saved, NAMES_KEY: names, FORMS_KEY: forms_in(saved, running.keys_to_save(saver))}
 
 
 def _fill_gaps(saver: Checkpointer, run: Run, states: dict[Any, Any]) -> None:
@@ -59,18 +58,12 @@ def _fill_gaps(saver: Checkpointer, run: Run, states: dict[Any, Any]) -> None:
 def record_of(saver: Checkpointer, run: Run) -> str:
     state = saver.optimizer.state
     with_state = {n for n, tensor in saver.groups.named_tensors() if is_real(state.get(tensor))}
-    record = {
+    record: dict[str, Any] = {
         "run": run.state_dict(),
         "stateless": [name for name, _ in saver.groups.named_tensors() if name not in with_state],
-        "running": _running_keys(saver),
+        "running": running.keys_to_save(saver),
     }
+    parts = zip(saver.groups.names, saver.groups.parts, strict=True)
+    if missed := {name: part.missed for names, part in parts for name in names if part.missed}:
+        record["missed"] = missed
     return json.dumps(record, separators=(",", ":"))
-
-
-def _running_keys(saver: Checkpointer) -> list[str]:
-    """The keys of groups in which the optimizer itself keeps state, such as a count."""
-    if not saver.stepper.is_third_party:
-        return []
-    first = saver.optimizer.param_groups[0]
-    keys = first.keys() - _SET_BY_THE_RUN - _OPTIONS
-    return sorted(key for key in keys if repr(first[key]) != saver.first_values.get(key))

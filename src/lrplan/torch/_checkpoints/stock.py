@@ -5,20 +5,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, some
 from lrplan._run import Change, Controller
-from lrplan.torch._options import plan_name
+from lrplan.torch._options import INCIDENTAL, plan_name
 from lrplan.torch._step.stepper import Stepper
 
-# Keys of groups that differ between versions of torch, or say nothing of the algorithm.
-_INCIDENTAL = {
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-    "maximize",
-    "decoupled_weight_decay",
-}
 _BY_ATTACH = (
     "Build the optimizer as that run did, load the checkpoint into it, and call "
     "lrplan.torch.attach(optimizer, model, plan{})."
@@ -51,7 +43,7 @@ def take_over(
     known = controller.era.model.by_name
     mine = plan_name(stepper.stock, optimizer.param_groups[0])
     if (
-        optimizer.defaults.keys() - _INCIDENTAL - groups[0].keys()
+        optimizer.defaults.keys() - INCIDENTAL - {"maximize"} - groups[0].keys()
         or plan_name(stepper.stock, groups[0]) != mine
         or stepper.rate_in_momentum
     ):
@@ -59,7 +51,8 @@ def take_over(
             f"this checkpoint is not of {controller.era.algorithm}",
             "Resume with the optimizer that wrote it.",
         )
-    if not known.keys() & set(names.values()):
+    on_load = controller.request.plan.on_load
+    if not known.keys() & set(names.values()) and not (on_load and on_load.rename):
         fix = f"The model's look like {some(known)}. {_BY_ATTACH.format('')}"
         raise PlanError(
             f"none of the checkpoint's names, such as {some(names.values())}, is known", fix
@@ -68,9 +61,9 @@ def take_over(
     if step is None and (moments or mine == "sgd"):
         reason = "this checkpoint does not say how many updates were applied"
         raise PlanError(reason, _BY_ATTACH.format(", step=..."))
-    had = {
-        names[key]: None if group["lr"] is None else float(group["lr"])
-        for group in groups
-        for key in group["params"]
-    }
+    try:
+        rates = [None if group["lr"] is None else float(group["lr"]) for group in groups]
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise damaged("a group's rate is missing, or is no number") from None
+    had = {names[key]: rate for g, rate in zip(groups, rates, strict=True) for key in g["params"]}
     return controller.started_at(step or 0, had)

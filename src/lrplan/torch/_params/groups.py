@@ -1,7 +1,12 @@
 """Keeping an optimizer's groups, and the values in them, as the run has them."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,104 +15,211 @@ from torch.optim import Optimizer
 from lrplan._errors import PlanError, quote
 from lrplan._run import Era, Group
 from lrplan._schedules.phase import Phases
-from lrplan.torch._options import ParamGroup, kept_moving, read_options, write_options
+from lrplan.torch._options import ParamGroup, kept_moving, key_of, read_options, write_options
+from lrplan.torch._params.parts import RUN_KEY, Part, Share, copy_of, name_parts, same, shares_for
 
-RUN_KEY = "lrplan"  # in each saved group, the whole run as JSON
+
+class Restored(NamedTuple):
+    """What a checkpoint holds for some parameters' group."""
+
+    values: dict[str, Any]
+    options: dict[str, Any]
+    missed: int
 
 
 class ParamGroups:
     """Names are kept by position, so a tensor may be replaced within its group."""
 
-    def __init__(self, optimizer: Optimizer, names: list[list[str]]) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, names: list[list[str]], attached: bool) -> None:
+        self.optimizer, self.attached = optimizer, attached
         self.names = names
+        self.parts = [
+            Part(index, written={} if attached else read_options(group))
+            for index, group in enumerate(optimizer.param_groups)
+        ]
+        self.built = len(names)  # how many groups the user made
+        self.lists: set[str] = set()  # keys under which groups list a name for each tensor
+        self.edited: set[str] = set()  # options that the user has written since binding
+        self.unique_names = False  # even where the user's would repeat
         self.left_out: list[str] = []  # what the user froze is in no group
         self.joining: dict[str, Tensor] = {}  # while add_param_group runs
-        self.planned: list[Group] = []  # for each of the optimizer's groups, the era's
-        self.own_options: dict[int, dict[str, Any]] = {}
-        self._indices: list[int] = []
+        self.planned: list[Group] = []  # for each of the optimizer's groups, its part of the era's
+        self.resting: list[int] = []  # those that are frozen
+        self.set_aside: list[ParamGroup] | None = None  # all, while a step is shown others
+        self._rank = {name: rank for rank, name in enumerate(itertools.chain(*names))}
+        self._indices: list[int] | None = None  # into the era's groups, unless they are the same
         self._era: Era | None = None
         self._step = 0
         self._rates: list[Any] = []
         self._values: list[float] = []
         self._versions: list[int] | None = None  # of rates that are tensors
-        self._decays: list[float] = []
+        self._options: set[str] = set()  # that the plan sets
+        self._held: dict[str, list[Any]] = {}  # each group's value of the other keys that it sets
+
+    _PICKLED = ("built", "lists", "edited", "unique_names", "_rank", "_options")
+
+    def pickled(self) -> dict[str, Any]:
+        kept = {key: getattr(self, key) for key in self._PICKLED}
+        return {**kept, "parts": [vars(part) for part in self.parts]}
+
+    def unpickle(self, data: dict[str, Any], era: Era) -> None:
+        if "groups" in data:
+            vars(self).update(data["groups"], parts=[Part(**p) for p in data["groups"]["parts"]])
+            return
+        # The first release kept the user's options for each option set, and no name of theirs.
+        for part, names, group in zip(self.parts, self.names, self._live(), strict=True):
+            option_set = era.group_of(names[0]).option_set
+            part.origin, part.written = option_set, read_options(group) | {"name": group["name"]}
+            part.own = dict(data["own_options"][option_set]) if self.attached else {}
+
+    def _live(self) -> list[ParamGroup]:
+        groups = self.set_aside or self.optimizer.param_groups
+        if [len(group["params"]) for group in groups] != list(map(len, self.names)):
+            raise PlanError(
+                "the optimizer's groups were refilled or rebuilt behind the plan's back",
+                "Add parameters with add_param_group, with their names, or bind a new optimizer. "
+                "Flat buffers, as DeepSpeed puts in their place, cannot be used.",
+            )
+        return groups
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        self._check_sizes()
-        for names, group in zip(self.names, self.optimizer.param_groups, strict=True):
+        for names, group in zip(self.names, self._live(), strict=True):
             yield from zip(names, group["params"], strict=True)
 
-    def _check_sizes(self) -> None:
-        if [len(g["params"]) for g in self.optimizer.param_groups] != list(map(len, self.names)):
-            raise PlanError(
-                "the optimizer's groups were rebuilt behind the plan's back",
-                "Add parameters with add_param_group, with their names. An engine that replaces "
-                "them with flat buffers, as DeepSpeed does, cannot be used.",
-            )
+    def show(self, groups: list[ParamGroup]) -> None:
+        """Let a step see these groups instead, until `show_all`."""
+        self.set_aside = self.set_aside or list(self.optimizer.param_groups)
+        self.optimizer.param_groups[:] = groups
+
+    def show_all(self) -> None:
+        if self.set_aside:
+            self.optimizer.param_groups[:] = self.set_aside
+            self.set_aside = None
+
+    @contextmanager
+    def all_shown(self) -> Iterator[None]:
+        """For the user's code that runs within a step, as a closure or a signal handler does."""
+        live, shown = self.optimizer.param_groups, list(self.optimizer.param_groups)
+        live[:] = self.set_aside or live
+        try:
+            yield
+        finally:
+            live[:] = shown if self.set_aside else live
 
     def forget(self) -> None:
         """Have the next `arrange` begin anew, and forgive whatever was written until then."""
         self._era = None
 
+    def notice_edits(self) -> None:
+        for part, group in zip(self.parts, self._live(), strict=True):
+            self.edited |= part.notice(group, but=self._options) - {"name"}
+
+    def shares(self, era: Era) -> dict[int, list[Share]]:
+        """How the groups would be arranged in this era."""
+        self.notice_edits()
+        return shares_for(era, self._live(), self.parts, self.names, self.lists)
+
     def arrange(self, era: Era, step: int) -> bool:
-        """Regroup if need be, and say so. In place, as wrappers hold the list and its dicts."""
+        """Regroup if need be, and say so."""
         went_on, self._step = step >= self._step, step
         if era is self._era and went_on:
             return False
-        live = self.optimizer.param_groups
-        tensors = {**dict(self.named_tensors()), **self.joining}
-        home = {name: index for index, names in enumerate(self.names) for name in names}
-        groups, reused = [], set()
-        self._indices, self.left_out = [], []
-        for index, planned in enumerate(era.groups):
-            if planned.user_frozen:
-                self.left_out += planned.names
-                continue
-            source = next((home[name] for name in planned.names if name in home), 0)
-            group = _copy_of(live[source]) if source in reused else live[source]
-            reused.add(source)
-            self.own_options.setdefault(planned.option_set, read_options(group))
-            group.update(
-                {"params": [tensors[name] for name in planned.names], "name": planned.label}
-            )
-            # Distributed checkpoints restore only the keys that live groups have.
-            group[RUN_KEY] = ""
-            group.pop("param_names", None)
-            groups.append(group)
-            self._indices.append(index)
-        live[:] = groups
-        self.planned = [era.groups[index] for index in self._indices]
-        self.names = [planned.names for planned in self.planned]
+        tensors = dict(self.named_tensors())
+        ordered = [(index, share) for index, some in self.shares(era).items() for share in some]
+        if self.attached:
+            ordered = self._as_built(ordered)
+        self._regroup([share for _, share in ordered])
+        indices = [index for index, _ in ordered]
+        self._indices = None if indices == list(range(len(era.groups))) else indices
+        self.planned = [replace(era.groups[index], names=names) for index, (_, names) in ordered]
+        self.left_out = [name for g in era.groups if g.user_frozen for name in g.names]
         for name in tensors.keys() & self.left_out:
             self.optimizer.state.pop(tensors[name], None)
-        for planned, group in zip(self.planned, live, strict=True):
-            self._write_fixed_options(planned, group, attached=bool(era.model.algorithm))
+        self._write_fixed_options(era)
         self._era = era
         return True
 
-    def _write_fixed_options(self, planned: Group, group: ParamGroup, attached: bool) -> None:
-        given = planned.optimizer._written() if attached else planned.optimizer.__dict__
-        options = {k: v for k, v in given.items() if k != "rate_in_momentum"}
-        fixed = {key: value for key, value in options.items() if not isinstance(value, Phases)}
-        if not attached:
-            write_options(self.optimizer.defaults, fixed)
-        write_options(group, self.own_options[planned.option_set] | fixed)
-        if isinstance(self.optimizer, torch.optim.RMSprop) and options.get("momentum"):
-            for weight in group["params"]:
-                if (state := self.optimizer.state.get(weight)) and "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
+    def _as_built(self, shares: list[tuple[int, Share]]) -> list[tuple[int, Share]]:
+        """The user's groups keep their places and their order. What is split off comes last."""
+        firsts: dict[int, tuple[int, Share]] = {}
+        for entry in shares:
+            source, names = entry[1]
+            names.sort(key=lambda name: self._rank.setdefault(name, len(self._rank)))
+            firsts.setdefault(self.parts[source].origin, entry)
+        placed = set(map(id, firsts.values()))
+        return [firsts[origin] for origin in sorted(firsts)] + [
+            entry for entry in shares if id(entry) not in placed
+        ]
+
+    def _regroup(self, shares: list[Share]) -> None:
+        """In place, as wrappers hold the list and its dicts."""
+        live = self._live()
+        by_name = {
+            key: {
+                name: value
+                for names, group in zip(self.names, live, strict=True)
+                for name, value in zip(names, group.get(key, ()), strict=False)
+            }
+            for key in ("params", *self.lists)
+        }
+        by_name["params"].update(self.joining)
+        groups, reused = [], set()
+        for source, names in shares:
+            group = copy_of(live[source]) if source in reused else live[source]
+            reused.add(source)
+            for key in by_name.keys() & group.keys():
+                group[key] = [by_name[key].get(name, name) for name in names]
+            # Distributed checkpoints restore only the keys that live groups have.
+            group[RUN_KEY] = ""
+            groups.append(group)
+        live[:] = groups
+        self.parts = [self.parts[source].copy() for source, _ in shares]
+        self.names = [names for _, names in shares]
+
+    def restore(self, restored: Mapping[str, Restored]) -> None:
+        """Give each parameter's group what was saved. The next `arrange` joins what is alike."""
+        self.notice_edits()
+        shares: dict[tuple[int, int], Share] = {}
+        for index, names in enumerate(self.names):
+            for name in names:
+                shares.setdefault((index, id(restored[name])), (index, []))[1].append(name)
+        self._regroup(list(shares.values()))
+        for names, part, group in zip(self.names, self.parts, self._live(), strict=True):
+            values, options, part.missed = restored[names[0]]
+            group.update(copy_of(values))
+            part.own.update(options)
+            self.edited.update(options)
+        self.forget()
+
+    def _write_fixed_options(self, era: Era) -> None:
+        def fixed(options: Mapping[str, Any]) -> dict[str, Any]:
+            ours = (key for key in options if key != "rate_in_momentum")
+            return {key: options[key] for key in ours if not isinstance(options[key], Phases)}
+
+        given, defaults = era.optimizer._written(), fixed(era.optimizer.__dict__)
+        if not self.attached:
+            write_options(self.optimizer.defaults, defaults)
+        self._options = given.keys() - {"rate_in_momentum"}
+        names = name_parts(self.parts, [each.label for each in self.planned], self.unique_names)
+        for part, name, group in zip(self.parts, names, self._live(), strict=True):
+            options = ({} if self.attached else defaults) | part.own | fixed(given) | {"name": name}
+            found = read_options(group)
+            write_options(group, {k: v for k, v in options.items() if not same(v, found.get(k))})
+            part.written = read_options(group) | {"name": name}
+            if isinstance(self.optimizer, torch.optim.RMSprop) and given.get("momentum"):
+                for weight in group["params"]:
+                    state = self.optimizer.state.get(weight)
+                    if state and "momentum_buffer" not in state:
+                        state["momentum_buffer"] = torch.zeros_like(weight)
 
     def _ours(self, values: list[float]) -> list[float]:
-        return [values[index] for index in self._indices] if self.left_out else values
+        return values if self._indices is None else [values[index] for index in self._indices]
 
-    def write(self, era: Era, step: int, anew: bool, with_decays: bool) -> None:
-        """`anew` looks again at which rates are tensors."""
+    def write(self, era: Era, step: int, anew: bool, turns: bool) -> None:
+        """`anew` looks again at which rates are tensors, and `turns` at what is frozen."""
         groups = self.optimizer.param_groups
-        if with_decays and "weight_decay" in groups[0]:
-            self._decays = self._ours(era.next_decays(step))
-            for group, decay in zip(groups, self._decays, strict=True):
-                group["weight_decay"] = decay
+        if turns:
+            self.resting = [at for at, planned in enumerate(self.planned) if planned.frozen(step)]
         self._values = rates = self._ours(era.next_rates(step))
         if self._versions is None and not anew and type(groups[0]["lr"]) is float:
             for group, rate in zip(groups, rates):  # noqa: B905 - on every update; sizes are checked
@@ -115,10 +227,18 @@ class ParamGroups:
             self._rates = rates
         else:
             self.fill(rates)
-        if era.option_curves:
-            options = kept_moving(era.scheduled_options(step))
-            for group in groups:
-                write_options(group, options)
+        if turns or era.decay_is_scheduled or era.option_curves:
+            scheduled = kept_moving(era.scheduled_options(step))
+            decays = self._ours(era.next_decays(step))
+            for group, part, decay in zip(groups, self.parts, decays, strict=True):
+                values = scheduled | ({"weight_decay": decay} if "weight_decay" in group else {})
+                write_options(group, values)
+                part.written.update(values)
+            self._hold()
+
+    def _hold(self) -> None:
+        groups, keys = self.optimizer.param_groups, {"weight_decay", *map(key_of, self._options)}
+        self._held = {key: [group.get(key) for group in groups] for key in keys}
 
     def fill(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
@@ -135,7 +255,7 @@ class ParamGroups:
         return groups[0]["lr"] is not self._rates[0] and not any(group["lr"] for group in groups)
 
     def check_untouched(self) -> None:
-        """Raise if anything but the run has written a rate or a decay, and put it back."""
+        """Raise if anything but the run has written what the plan sets, and put it back."""
         if self._era is None:
             return
         groups = self.optimizer.param_groups
@@ -143,32 +263,46 @@ class ParamGroups:
             intact = [group["lr"] for group in groups] == self._rates
         else:
             versions = [rate._version for rate in self._rates if isinstance(rate, Tensor)]
-            same = [id(group["lr"]) for group in groups] == list(map(id, self._rates))
-            intact = same and versions == self._versions
+            same_ones = [id(group["lr"]) for group in groups] == list(map(id, self._rates))
+            intact = same_ones and versions == self._versions
         if not intact:
-            self._check_sizes()
-            found = [float(group["lr"]) for group in groups]
+            found = [float(group["lr"]) for group in self._live()]
             self.fill(self._values)
             # Moving a rate into a tensor is no write, so each is compared in its own precision.
-            self._refuse("lr", found, [float(group["lr"]) for group in groups])
-        if self._decays and (found := [g["weight_decay"] for g in groups]) != self._decays:
-            for group, decay in zip(groups, self._decays, strict=True):
-                group["weight_decay"] = decay
-            self._refuse("weight_decay", found, self._decays)
+            for group, rate in zip(groups, found, strict=True):
+                if rate != float(group["lr"]):
+                    raise _overruled(group, "lr", rate, float(group["lr"]))
+        for key, values in self._held.items():
+            if [group.get(key) for group in groups] != values:
+                self._put_options_back()
 
-    def _refuse(self, key: str, found: list[float], wanted: list[float]) -> None:
-        for group, value, planned in zip(self.optimizer.param_groups, found, wanted, strict=True):
-            if value != planned:
-                instead = (
-                    "optimizer.run.set_lr(value), run.scale(factor) or " if key == "lr" else ""
-                )
-                raise PlanError(
-                    f'group["{key}"] of {quote(group["name"])} was set to {value:g} behind the '
-                    f"plan's back; the plan says {planned:g}",
-                    "Remove any scheduler and any code that writes it. Use "
-                    f"{instead}run.change(plan).",
-                )
+    def _put_options_back(self) -> None:
+        mistakes = []
+        for group, part in zip(self._live(), self.parts, strict=True):
+            found = read_options(group) | {"weight_decay": group.get("weight_decay")}
+            planned = {k: part.written[k] for k in part.written.keys() & self._set_keys()}
+            mistakes += [
+                _overruled(group, key, found.get(key), value)
+                for key, value in planned.items()
+                if found.get(key) != value
+            ]
+            write_options(group, planned)
+        self._hold()  # the other of the two betas may be the user's to write
+        if mistakes:
+            raise mistakes[0]
+
+    def _set_keys(self) -> set[str]:
+        return self._options | {"weight_decay"}
 
 
-def _copy_of(group: ParamGroup) -> ParamGroup:
-    return {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
+def _overruled(group: ParamGroup, key: str, found: Any, planned: Any) -> PlanError:
+    def shown(value: Any) -> str:
+        return f"{value:g}" if isinstance(value, float) else quote(value)
+
+    instead = "optimizer.run.set_lr(value), run.scale(factor) or " if key == "lr" else ""
+    within = "" if key == key_of(key) else f"{key} in "
+    return PlanError(
+        f'{within}group["{key_of(key)}"] of {quote(group.get("name"))} was set to {shown(found)} '
+        f"behind the plan's back; the plan says {shown(planned)}",
+        f"Remove any scheduler and any code that writes it. Use {instead}run.change(plan).",
+    )

@@ -86,30 +86,49 @@ def sgd(batch: Batch, rate_in_momentum: bool) -> Iterator[float]:
         yield ratio
 
 
-AdamCall = tuple[ParamGroup, list[Tensor], list[Tensor], list[dict[str, Any]]]
+Call = tuple[ParamGroup, list[Tensor], list[Tensor], list[Any]]
 
 
-def adam_call(group: ParamGroup, states: Any) -> AdamCall | None:
-    """A group's tensors for `adam`, or None if it needs any of the stock step's care."""
+def call_for(group: ParamGroup, states: Any, is_sgd: bool) -> Call | None:
+    """A group's tensors for `adam` or `plain_sgd`, or None if it needs the stock step's care."""
     weights = [weight for weight in group["params"] if weight.grad is not None]
-    grads, own = [weight.grad for weight in weights], list(map(states.get, weights))
-    if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float or not all(own):
+    grads, own = [weight.grad for weight in weights], [states.get(w, {}) for w in weights]
+    if not group["fused"] or group.get("amsgrad") or type(group["lr"]) is not float:
         return None
+    needed = "exp_avg" if not is_sgd else "momentum_buffer" if group["momentum"] else None
     for weight, grad, state in zip(weights, grads, own, strict=True):
         plain = type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32
-        if not (plain and is_contiguous(weight, grad, state)):
+        if not plain or grad.is_sparse or not is_contiguous(weight, grad, state):
+            return None
+        if needed and state.get(needed) is None:
             return None
     return group, weights, grads, own
 
 
 @torch.no_grad()
-def adam(calls: list[Any]) -> None:
-    torch._foreach_add_([state["step"] for *_, states in calls for state in states], ONE, alpha=1)
+def plain_sgd(calls: list[Call]) -> None:
     for group, weights, grads, states in calls:
-        if weights:
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-            step = _adam(kernel, group, group["lr"], group["weight_decay"])
-            step(weights, grads, *_lists(states))
+        torch._fused_sgd_(
+            weights,
+            grads,
+            [state["momentum_buffer"] for state in states] if group["momentum"] else [],
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=group["lr"],
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+            is_first_step=False,
+        )
+
+
+@torch.no_grad()
+def adam(calls: list[Call]) -> None:
+    if counts := [state["step"] for *_, states in calls for state in states]:
+        torch._foreach_add_(counts, ONE, alpha=1)
+    for group, weights, grads, states in calls:
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        _adam(kernel, group, group["lr"], group["weight_decay"])(weights, grads, *_lists(states))
 
 
 class Scratch:

@@ -14,6 +14,8 @@ _HALF = (torch.bfloat16, torch.float16)
 
 def like(weight: Tensor, other: Tensor) -> Tensor:
     """`other`, laid out in memory as `weight` is."""
+    if is_sharded(weight) and is_sharded(other) and other.placements != weight.placements:  # type: ignore[attr-defined]
+        return other.redistribute(placements=weight.placements)  # type: ignore[attr-defined,no-any-return]
     if other.stride() == weight.stride() or other.is_sparse or is_sharded(weight):
         return other
     return torch.empty_like(weight, dtype=other.dtype, device=other.device).copy_(other)

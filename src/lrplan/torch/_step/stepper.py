@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lrplan._errors import PlanError, quote
-from lrplan.torch._options import Lamb
+from lrplan.torch._options import Lamb, is_third_party, without_hooks
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._ranks import is_sharded
 from lrplan.torch._step import foreach, fused
@@ -24,16 +24,15 @@ def works_tensor_by_tensor(weight: Tensor) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _adam_directly(stock: type, optimizer: Optimizer) -> bool:
-    """Take the stock fused Adam step without its overhead for each group, if nothing is unusual."""
-    if stock not in (torch.optim.Adam, torch.optim.AdamW):
+def _step_directly(stock: type, optimizer: Optimizer) -> bool:
+    """Take the stock fused step without its overhead for each group, if nothing is unusual."""
+    if stock not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
         return False
-    if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
-        return False  # they may replace the gradients that are gathered here
-    calls = [fused.adam_call(group, optimizer.state) for group in optimizer.param_groups]
-    if not all(calls) or not any(call and call[1] for call in calls):
+    is_sgd = stock is torch.optim.SGD
+    calls = [fused.call_for(group, optimizer.state, is_sgd) for group in optimizer.param_groups]
+    if not all(calls):
         return False
-    Optimizer.profile_hook_step(lambda _: fused.adam(calls))(optimizer)
+    (fused.plain_sgd if is_sgd else fused.adam)([call for call in calls if call and call[1]])
     return True
 
 
@@ -46,11 +45,18 @@ def _needs_own_rmsprop(stock: type, optimizer: Optimizer) -> bool:
 
 
 class Stepper:
-    def __init__(self, groups: ParamGroups, stock: Any) -> None:
-        self.stock = stock
-        self.needs_closure = issubclass(stock, torch.optim.LBFGS)
-        # Neither torch's class nor ours, so that nothing is known of its ways.
-        self.is_third_party = stock.__module__.split(".")[0] not in ("torch", "lrplan")
+    def __init__(self, groups: ParamGroups, stock: Any, prepares_closure: bool) -> None:
+        self.stock, self._stock_step = stock, without_hooks(stock.step)
+        self.needs_closure = prepares_closure or issubclass(stock, torch.optim.LBFGS)
+        self.is_third_party = is_third_party(stock)
+        # A subclass that is fused hands its moments to torch's kernels.
+        self.has_known_moments = not self.is_third_party or (
+            issubclass(stock, torch.optim.Adam | torch.optim.SGD)
+            and bool(groups.optimizer.defaults.get("fused"))
+        )
+        self.runs_its_own_hooks = getattr(self._stock_step, "hooked", False) or not hasattr(
+            groups.optimizer, "_optimizer_step_pre_hooks"
+        )
         self.ratios: dict[str, float | Tensor] = {}
         self._groups, self._optimizer = groups, groups.optimizer
         self._scratch = fused.Scratch()
@@ -62,29 +68,68 @@ class Stepper:
         self._is_layerwise = (
             any(g.trust for g in planned) or self.rate_in_momentum or self.stock is Lamb
         )
+        self._reorders = any(part.missed for part in self._groups.parts)
         self._is_fused = any(group.get("fused") for group in self._optimizer.param_groups)
 
+    def has_hooks(self) -> bool:
+        own = vars(self._optimizer)
+        hooks = own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks")
+        return bool(hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
     def update(self, *arguments: Any, **keywords: Any) -> Any:
-        """Move the weights, and run the user's step hooks once around that."""
-        step = functools.partial(self.stock.step, self._optimizer, *arguments, **keywords)
+        """Move the weights that are not frozen. The user's hooks are not run."""
+        groups = self._groups
+        if not self.is_third_party or not (groups.resting or self._reorders):
+            return self.update_all(*arguments, **keywords)
+        # Such a class may count in its groups, and may keep in the first what all of them share.
+        # So it sees no frozen group, and one that has thawed comes last, as if it had been added.
+        resting, live = set(groups.resting), self._optimizer.param_groups
+        order = sorted(
+            set(range(len(live))) - resting, key=lambda at: (groups.parts[at].missed, at)
+        )
+        result = None
+        try:
+            if order:
+                groups.show([live[at] for at in order])
+                result = self.update_all(*arguments, **keywords)
+            elif self.needs_closure and arguments:
+                result = arguments[0]()
+        finally:
+            groups.show_all()
+        for at in resting:
+            groups.parts[at].missed += 1
+        self._reorders = True
+        return result
+
+    def update_all(self, *arguments: Any, **keywords: Any) -> Any:
+        step = functools.partial(self._stock_step, self._optimizer, *arguments, **keywords)
         if self._is_layerwise:
             return self._update_layerwise(step)
         if not self._is_fused:
             return step()
-        if not torch.compiler.is_compiling() and _adam_directly(self.stock, self._optimizer):
+        if not torch.compiler.is_compiling() and _step_directly(self.stock, self._optimizer):
             return None
         return step_fitted(self._optimizer, step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_layerwise(self, stock_step: Callable[[], Any]) -> None:
         if self.stock in (Lamb, torch.optim.SGD) or _needs_own_rmsprop(self.stock, self._optimizer):
-            Optimizer.profile_hook_step(lambda _: self._own_step())(self._optimizer)
+            self._own_step()
         else:
             self._around(self._batches(), lambda: step_fitted(self._optimizer, stock_step))
 
     def _batches(self) -> list[Batch]:
         batches, optimizer = [], self._optimizer
-        for group, planned in zip(optimizer.param_groups, self._groups.planned, strict=True):
+        every = self._groups.set_aside or optimizer.param_groups
+        planned_for = dict(zip(map(id, every), self._groups.planned, strict=True))
+        for group in optimizer.param_groups:
+            planned = planned_for[id(group)]
+            if group.get("maximize"):
+                raise PlanError(
+                    f"{quote(group['name'])} has maximize, which trust, lars, lamb and "
+                    "rate_in_momentum do not support",
+                    "Negate the loss instead.",
+                )
             batch = Batch(group, planned.trust, [], [], [])
             for name, weight in zip(planned.names, group["params"], strict=True):
                 if weight.grad is None:
@@ -119,19 +164,18 @@ class Stepper:
 
     def _around(self, batches: list[Batch], step: Callable[[], Any]) -> None:
         """Run any optimizer's own step, with a group for each tensor that has a ratio."""
-        optimizer = self._optimizer
         with torch.no_grad():
             trusted = [batch for batch in batches if batch.trust]
             self._each(trusted, fused.gradient_ratios, foreach.gradient_ratios)
         split = [(batch, group) for batch in batches for group in self._split(batch)]
-        groups = optimizer.param_groups
-        optimizer.param_groups = [group for _, group in split]
         try:
+            self._groups.show([group for _, group in split])
             step()
         finally:
-            optimizer.param_groups = groups
+            self._groups.show_all()
         for batch, group in split:  # some optimizers count or estimate things in their groups
-            batch.group.update({k: v for k, v in group.items() if k not in ("params", "lr")})
+            ours = {"params", "lr", *self._groups.lists}
+            batch.group.update({key: group[key] for key in group.keys() - ours})
 
     def _split(self, batch: Batch) -> Iterator[dict[str, Any]]:
         if not batch.trust:
@@ -141,7 +185,8 @@ class Stepper:
         for name, weight in zip(batch.names, batch.weights, strict=True):
             ratio = self.ratios[name]
             ratio = ratio.float() if takes_tensors and isinstance(ratio, Tensor) else float(ratio)
-            yield {**batch.group, "params": [weight], "lr": batch.group["lr"] * ratio}
+            names = {key: [name] for key in self._groups.lists & batch.group.keys()}
+            yield {**batch.group, **names, "params": [weight], "lr": batch.group["lr"] * ratio}
 
     def _each(
         self,
