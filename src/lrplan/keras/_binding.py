@@ -13,15 +13,12 @@ from lrplan._parameters.param import Model
 from lrplan._run import Binding, Controller, Era
 from lrplan._updates import rules
 from lrplan.keras import _checkpoint
+from lrplan.keras._statistics import hold_statistics, is_compiled
 
 
 def is_traced() -> bool:
     """Whether variables stand for a step's arguments here, rather than hold values."""
-    if in_stateless_scope() or keras.backend.backend() != "jax":
-        return bool(in_stateless_scope())
-    import jax
-
-    return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
+    return bool(in_stateless_scope()) or is_compiled()
 
 
 class KerasBinding(Binding):
@@ -127,7 +124,9 @@ class KerasBinding(Binding):
         self._write_iterations(self.controller.step)
         self._checksum.assign(self._mark)
         self._recorded = False
-        curves = fingerprint.of_curves(era), era.optimizer
+        curves = fingerprint.of_curves(era), era.optimizer, era.request.plan.freeze_stats
+        if era.request.plan.freeze_stats and curves != self._compiled_for:
+            hold_statistics(self)
         if self._compiled_for not in (None, curves) and keras.backend.backend() == "jax":
             import jax
 

@@ -15,6 +15,7 @@ from lrplan._plan.plan import PlanSource
 from lrplan._run import (
     Binding,
     Controller,
+    Era,
     Request,
     TotalLike,
     Units,
@@ -25,6 +26,7 @@ from lrplan._run import (
 from lrplan._schedules.maths import SCALAR
 from lrplan._updates import interrupts, rules
 from lrplan.paddle._names import describe
+from lrplan.paddle._statistics import check_statistics, hold_statistics
 from lrplan.paddle._weights import Weights, gradient_of
 
 _MASTER = "master"  # among a half-precision weight's moments, the weight in float32
@@ -98,6 +100,8 @@ def _stored(array: Any) -> Any:
 
 
 class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[misc]
+    _applied: Era | None = None
+
     def __init__(self, controller: Controller, weights: Weights, grad_clip: Any) -> None:
         # With those that the user froze: once unfrozen, they must be unscaled and cleared too.
         super().__init__(0.0, list(weights.tensors.values()), grad_clip=grad_clip)
@@ -108,10 +112,25 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         self._moments: dict[str, rules.Moments] = {}
         self._ratios: dict[str, Any] = {}
         controller.binding = self
+        self.check(controller.era)
+        self.apply()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_applied": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         controller_of(self.run).binding = self
+        self.apply()
+
+    def check(self, era: Era) -> None:
+        check_statistics(self._weights.model, era)
+
+    def apply(self) -> None:
+        controller = controller_of(self.run)
+        if controller.era is not self._applied:
+            hold_statistics(self._weights.model, self._weights.tensors, controller)
+            self._applied = controller.era
 
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self._ratios.items()}

@@ -6,6 +6,7 @@ from typing import Any
 from lrplan._errors import PlanError, quote, some, warn
 from lrplan._run import Controller
 from lrplan.paddle._names import describe, own_multiplier
+from lrplan.paddle._statistics import check_statistics
 
 _WALK_EVERY = 100  # calls of `step`
 
@@ -18,7 +19,7 @@ def gradient_of(tensor: Any) -> Any:
 
 class Weights:
     def __init__(self, model: Any, tensors: dict[str, Any]) -> None:
-        self._model, self.tensors = model, tensors
+        self.model, self.tensors = model, tensors
         self._calls = 0
         self._told: set[str] = set()
 
@@ -26,6 +27,7 @@ class Weights:
         """Those that have a gradient, and that the user has not frozen by now."""
         if self._calls % _WALK_EVERY == 0:
             self._compare_with_the_model()
+            check_statistics(self.model, controller.era)
         self._calls += 1
         found = {
             name: tensor
@@ -41,7 +43,7 @@ class Weights:
 
     def _compare_with_the_model(self) -> None:
         try:
-            now = describe(self._model)[1]
+            now = describe(self.model)[1]
         except PlanError as refusal:  # of something that was set after binding
             self._tell_once(str(refusal))
             return
