@@ -35,10 +35,12 @@ def test_the_hold_ends_with_the_optimizer(distributed, monkeypatch):
     if distributed:
         monkeypatch.setenv("WORLD_SIZE", "1")
     model, plain = Net(), Net()
+    stock_sgd(model)  # torch's first optimizer imports modules, and is caught in their frames
     optimizer = lrplan.torch.optimizer(model, freezing("stem"))
     train(model, optimizer, [0])
+    run = optimizer.run
     del optimizer
-    gc.collect()
+    run.scale(0.5)
     assert traces(model) == []
     train(model, stock_sgd(model), [1])
     train(plain, stock_sgd(plain, "stem"), [0])
@@ -51,6 +53,7 @@ def test_what_the_user_freezes_meanwhile_stays_frozen():
     optimizer = lrplan.torch.optimizer(model := Net(), freezing("stem"))
     model.stem.bias.requires_grad_(False)
     assert lrplan.torch.optimizer(model, freezing()).run.lr("stem.bias") == 0
+    optimizer.itself = optimizer  # as a trainer may hold it in a cycle
     del optimizer
     gc.collect()
     assert [param.requires_grad for param in model.stem.parameters()] == [True, False]
@@ -128,7 +131,6 @@ def test_the_end_of_one_plan_leaves_the_hold_of_another():
     model = Net()
     one, other = (lrplan.torch.optimizer(model, freezing(*p)) for p in (["stem", "head"], ["stem"]))
     del other
-    gc.collect()
     assert not any(p.requires_grad for p in (model.stem.weight, model.head.weight))
     train(model, one, [0])
 

@@ -15,10 +15,11 @@ from lrplan._errors import PlanError, quote, some
 from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._plan.rule import Rule
 from lrplan._record import allow_weights_only
-from lrplan._run import Run
+from lrplan._run import Binding, Controller, Run
 from lrplan._schedules.phase import PHASES, is_ours
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints import loading, saving
+from lrplan.torch._params.claims import Claim
 from lrplan.torch._params.names import entries_of, parts_of
 
 # For those that were defined before torch was imported.
@@ -144,10 +145,18 @@ def govern(binding: TorchBinding) -> PlannedOptimizer:
     vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.__class__ = _planned(binding.stepper.stock)
     optimizer._lrplan = binding.controller.binding = binding
-    weakref.finalize(optimizer, binding.freezer.claim.release).atexit = False
+    ending = binding.freezer.claim, weakref.ref(binding.controller)
+    weakref.finalize(optimizer, _let_go, *ending).atexit = False
     binding.rewrite()
     binding.lookout.await_first_step(binding.count)
     return optimizer  # type: ignore[no-any-return]
+
+
+def _let_go(claim: Claim, controller: Callable[[], Controller | None]) -> None:
+    """The optimizer is gone. A run that was kept goes on as one without a framework."""
+    claim.release()
+    if kept := controller():
+        kept.binding = Binding()
 
 
 def _join(binding: TorchBinding, group: dict[str, Any]) -> None:

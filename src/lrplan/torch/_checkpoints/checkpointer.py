@@ -17,12 +17,16 @@ from lrplan.torch._step.stepper import Stepper
 
 class Checkpointer:
     def __init__(self, groups: ParamGroups, freezer: Freezer, stepper: Stepper) -> None:
-        self.groups, self.optimizer, self.stepper = groups, groups.optimizer, stepper
+        self.groups, self.stepper = groups, stepper
         self._freezer = freezer
         self.primed = False  # with placeholders, since the last real update
         self.placeholder_keys: set[str] = set()  # that the step of zeros added to the groups
         self.with_names: Callable[[Any], Any] | None = None
         self.loads = 0
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.groups.optimizer
 
     @contextmanager
     def naming(self, with_names: Callable[[Any], Any]) -> Iterator[Callable[[], bool]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,7 +32,8 @@ class ParamGroups:
     """Names are kept by position, so a tensor may be replaced within its group."""
 
     def __init__(self, optimizer: Optimizer, names: list[list[str]], attached: bool) -> None:
-        self.optimizer, self.attached = optimizer, attached
+        # Weakly, so that a plan's hold ends when its optimizer is dropped, not at some later sweep.
+        self._optimizer, self.attached = weakref.ref(optimizer), attached
         self.names = names
         self.parts = [
             Part(index, written={} if attached else read_options(group))
@@ -57,6 +59,12 @@ class ParamGroups:
         self._held: dict[str, list[Any]] = {}  # each group's value of the other keys that it sets
 
     _PICKLED = ("built", "lists", "edited", "unique_names", "_rank", "_options")
+
+    @property
+    def optimizer(self) -> Optimizer:
+        if (optimizer := self._optimizer()) is None:
+            raise PlanError("the optimizer is gone", "Keep a reference to it.")
+        return optimizer
 
     def pickled(self) -> dict[str, Any]:
         kept = {key: getattr(self, key) for key in self._PICKLED}

@@ -58,7 +58,7 @@ class Stepper:
             groups.optimizer, "_optimizer_step_pre_hooks"
         )
         self.ratios: dict[str, float | Tensor] = {}
-        self._groups, self._optimizer = groups, groups.optimizer
+        self._groups = groups
         self._scratch = fused.Scratch()
 
     def arrange(self) -> None:
@@ -69,10 +69,10 @@ class Stepper:
             any(g.trust for g in planned) or self.rate_in_momentum or self.stock is Lamb
         )
         self._reorders = any(part.missed for part in self._groups.parts)
-        self._is_fused = any(group.get("fused") for group in self._optimizer.param_groups)
+        self._is_fused = any(group.get("fused") for group in self._groups.optimizer.param_groups)
 
     def has_hooks(self) -> bool:
-        own = vars(self._optimizer)
+        own = vars(self._groups.optimizer)
         hooks = own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks")
         return bool(hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
@@ -83,7 +83,7 @@ class Stepper:
             return self.update_all(*arguments, **keywords)
         # Such a class may count in its groups, and may keep in the first what all of them share.
         # So it sees no frozen group, and one that has thawed comes last, as if it had been added.
-        resting, live = set(groups.resting), self._optimizer.param_groups
+        resting, live = set(groups.resting), self._groups.optimizer.param_groups
         order = sorted(
             set(range(len(live))) - resting, key=lambda at: (groups.parts[at].missed, at)
         )
@@ -102,24 +102,26 @@ class Stepper:
         return result
 
     def update_all(self, *arguments: Any, **keywords: Any) -> Any:
-        step = functools.partial(self._stock_step, self._optimizer, *arguments, **keywords)
+        step = functools.partial(self._stock_step, self._groups.optimizer, *arguments, **keywords)
         if self._is_layerwise:
             return self._update_layerwise(step)
         if not self._is_fused:
             return step()
-        if not torch.compiler.is_compiling() and _step_directly(self.stock, self._optimizer):
+        if not torch.compiler.is_compiling() and _step_directly(self.stock, self._groups.optimizer):
             return None
-        return step_fitted(self._optimizer, step)
+        return step_fitted(self._groups.optimizer, step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_layerwise(self, stock_step: Callable[[], Any]) -> None:
-        if self.stock in (Lamb, torch.optim.SGD) or _needs_own_rmsprop(self.stock, self._optimizer):
+        if self.stock in (Lamb, torch.optim.SGD) or _needs_own_rmsprop(
+            self.stock, self._groups.optimizer
+        ):
             self._own_step()
         else:
-            self._around(self._batches(), lambda: step_fitted(self._optimizer, stock_step))
+            self._around(self._batches(), lambda: step_fitted(self._groups.optimizer, stock_step))
 
     def _batches(self) -> list[Batch]:
-        batches, optimizer = [], self._optimizer
+        batches, optimizer = [], self._groups.optimizer
         every = self._groups.set_aside or optimizer.param_groups
         planned_for = dict(zip(map(id, every), self._groups.planned, strict=True))
         for group in optimizer.param_groups:
@@ -160,7 +162,7 @@ class Stepper:
             self._record(batches, foreach.rmsprop(batches))
         for batch in batches:
             pairs = zip(batch.weights, batch.states, strict=True)
-            self._optimizer.state.update((weight, state) for weight, state in pairs if state)
+            self._groups.optimizer.state.update((weight, state) for weight, state in pairs if state)
 
     def _around(self, batches: list[Batch], step: Callable[[], Any]) -> None:
         """Run any optimizer's own step, with a group for each tensor that has a ratio."""
