@@ -14,7 +14,7 @@ OUTSIDE = (
     "paddle",
     "tools",
     "torch",
-    "transformers.py",
+    "transformers",
 )
 
 
