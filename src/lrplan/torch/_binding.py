@@ -187,14 +187,18 @@ class TorchBinding(Binding):
 
     @contextmanager
     def holding_rates(self) -> Iterator[None]:
-        """Leave an update's rates in the groups, for a wrapper that reads them afterwards."""
-        before, self._holding = self._holding, True
+        """For a wrapper that reads the rates: they stay the update's, and no frozen group shows."""
+        if self._holding:
+            yield
+            return
         try:
+            self._holding = True
+            self.groups.hide_frozen()
             yield
         finally:
-            self._holding = before
-            if not before:
-                self._catch_up(checking=True)
+            self._holding = False
+            self.groups.show_all()
+            self._catch_up(checking=True)
 
     def count(self) -> int:
         return self.controller.step
@@ -224,7 +228,9 @@ class TorchBinding(Binding):
         self._busy = self._under_way = False
         self._witness.forget()
         self.freezer.restore_gradients()
-        if not self._holding:
+        if self._holding:
+            self.groups.hide_frozen()
+        else:
             self._catch_up(checking=self.stepper.has_hooks())
         if self.controller.step == self._began:
             return

@@ -24,7 +24,7 @@ from lrplan.torch._options import is_third_party, without_hooks
 from lrplan.torch._ranks import has_several_ranks, local
 
 _RATE, _SIDE = 0.01, 4  # of the scratch tensors
-_FEWEST_UPDATES, _MOST_UPDATES = 3, 16  # some classes only watch their first gradients
+_FEWEST_MOVES, _MOST_UPDATES = 3, 16  # some classes only watch their first gradients
 _DTYPES = (torch.float64, torch.float32)  # the first shows the smallest steps
 _GRADIENTS = ("plain", "second-order", "sparse")  # a class may run with only one kind
 
@@ -50,9 +50,15 @@ def conduct_of(optimizer: Optimizer) -> Conduct:
             return _Trials(optimizer, *setting).conduct()
         except Exception as error:  # whatever the class raises
             failures.append(error)
+            if isinstance(error, _Inconclusive):
+                break
     if all(isinstance(error, NotImplementedError) and not error.args for error in failures):
         return Conduct(has_step=False)
-    return Conduct(doubt=f"{type(failures[0]).__name__}: {failures[0]}"[:200])
+    return Conduct(doubt=f"{type(failures[0]).__name__.strip('_')}: {failures[0]}"[:200])
+
+
+class _Inconclusive(Exception):
+    """The class ran, so another setting would not help."""
 
 
 class _Group(dict[str, Any]):
@@ -85,9 +91,9 @@ class _Trials:
         count = len(self._optimizer.param_groups)
         usual = self._moves([1.0] * count)
         if not any(move.any() for move in usual) or not all(m.isfinite().all() for m in usual):
-            raise ArithmeticError("the weights did not move, or not by finite amounts")
+            raise _Inconclusive("the weights did not move, or not by finite amounts")
         if any(map(_differ, usual, self._moves([1.0] * count))):
-            raise ArithmeticError("two equal trials ended differently")
+            raise _Inconclusive("two equal trials ended differently")
         follows = self._obeys([0.5] * count, usual, but_idle=True)
         more = self._moves_if_it_runs([1.0] * (count + 1))
         # The added group repeats the first. Only chance, in a class that draws, sets them apart.
@@ -121,7 +127,7 @@ class _Trials:
     def _moves(self, factors: list[float]) -> list[Tensor]:
         """How the last update moves each group's tensor, with its rate times the group's factor."""
         twin, weights = self._twin(len(factors))
-        groups = list(twin.param_groups)
+        groups, moved = list(twin.param_groups), 0
         with _sealed(weights[0].device):
             stream = torch.get_rng_state()
             getattr(twin, "train", lambda: None)()  # schedule-free classes step only then
@@ -133,7 +139,8 @@ class _Trials:
                 given = [float(group["lr"]) for group in groups]
                 moves = self._update(twin, weights, update)
                 self._keeps_rates &= given == [float(group["lr"]) for group in groups]
-                if not self._updates and update >= _FEWEST_UPDATES and all(map(torch.any, moves)):
+                moved += all(map(torch.any, moves))
+                if not self._updates and moved == _FEWEST_MOVES:
                     break
             self._draws |= not torch.equal(stream, torch.get_rng_state())
         self._updates = update

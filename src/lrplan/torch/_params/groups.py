@@ -99,6 +99,10 @@ class ParamGroups:
         self.set_aside = self.set_aside or list(self.optimizer.param_groups)
         self.optimizer.param_groups[:] = groups
 
+    def hide_frozen(self) -> None:
+        if resting := set(self.resting):
+            self.show([group for at, group in enumerate(self._live()) if at not in resting])
+
     def show_all(self) -> None:
         if self.set_aside:
             self.optimizer.param_groups[:] = self.set_aside
