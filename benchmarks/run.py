@@ -24,6 +24,7 @@ BENCHMARKS = [
     torch_steps.lars,
     torch_steps.lamb,
     torch_steps.layer_decay,
+    torch_steps.small_groups,
     own_work,
     core.binding,
     core.adjusting,

@@ -1,5 +1,7 @@
 """Optimizer steps in PyTorch, beside timm's and pytorch-optimizer's."""
 
+import warnings
+
 import pytorch_optimizer
 import timm
 import timm.optim
@@ -104,6 +106,27 @@ def layer_decay():
     compare("AdamW step with layer decay, ViT-S", "vit_small_patch16_224", contenders)
 
 
+def small_groups():
+    def weights():
+        params = {f"layers.{index}.w": torch.nn.Parameter(torch.ones(1)) for index in range(200)}
+        for param in params.values():
+            param.grad = torch.ones(1)
+        return params
+
+    plan = {"optimizer": "sgd", "lr": 1e-3, "schedule": SCHEDULE, "layer_decay": 0.99}
+    ours = lrplan.torch.optimizer(weights(), plan)
+    theirs = torch.optim.SGD([{"params": [w]} for w in weights().values()], 1e-3, fused=True)
+    timms = timm.scheduler.CosineLRScheduler(theirs, 10**6, warmup_t=10, t_in_epochs=False)
+
+    def stock_step():
+        theirs.step()
+        timms.step_update(500)
+
+    contenders = {"lrplan": ours.step, "fused SGD and timm's scheduler": stock_step}
+    title = f"A whole SGD step over {len(ours.param_groups)} one-element groups"
+    report(title, in_turns(contenders, 25, 20))
+
+
 class Idle(torch.optim.Optimizer):
     """Its step does nothing, so what is timed is the work around the step."""
 
@@ -125,9 +148,10 @@ def own_work(plan_file):
         return Idle([{"params": [param]} for param in params.values()])
 
     lrplan.Plan(lr=1e-3, schedule=SCHEDULE, layer_decay=0.99).save(plan_file)
-    ours, watching = (
-        lrplan.torch.attach(grouped(), params, plan_file, watch=w) for w in (False, True)
-    )
+    with warnings.catch_warnings(action="ignore"):  # that its step moves nothing
+        ours, watching = (
+            lrplan.torch.attach(grouped(), params, plan_file, watch=w) for w in (False, True)
+        )
     timms = timm.scheduler.CosineLRScheduler(grouped(), 10**6, warmup_t=10, t_in_epochs=False)
     theirs = transformers.get_cosine_schedule_with_warmup(idle := grouped(), 10, 10**6)
     idle.step()
