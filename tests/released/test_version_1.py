@@ -43,6 +43,11 @@ def assert_told(found, expected):
     assert found["rates"] == [close(rates, 1e-14) for rates in expected["rates"]]
 
 
+def unmarked(state):
+    """Without the mark on eras that came from a file of format 1."""
+    return {**state, "eras": [{**era, "format_1": None} for era in state["eras"]]}
+
+
 @pytest.mark.parametrize("source", ["pinned", "live"])
 @pytest.mark.parametrize("algorithm", scripted.ALGORITHMS)
 @pytest.mark.parametrize("binding", BINDINGS)
@@ -61,7 +66,7 @@ def test_a_scripted_run_goes_as_it_did(binding, algorithm, source):
     assert_told(found, expected)
     for model in found["state"]["models"]:
         model.pop("structure", None)  # which version 1 did not have
-    assert found["state"] == dump(restore(expected["state"]))
+    assert unmarked(found["state"]) == unmarked(dump(restore(expected["state"])))
     for key in ("table", "explain", "warnings"):
         assert found[key] == expected[key]
 

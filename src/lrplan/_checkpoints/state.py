@@ -1,11 +1,13 @@
 """A timeline as plain JSON data, and back. docs/checkpoint-format.md describes the format."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from lrplan._errors import PlanError, quote
+from lrplan._history.handover import thaws_after
 from lrplan._history.plateau import PlateauState
 from lrplan._history.timeline import Timeline
 from lrplan._parameters.param import Model, Param
@@ -43,7 +45,7 @@ def dump(timeline: Timeline) -> dict[str, Any]:
         "models": [_dump_model(model) for model in models],
         "paces": [[since, spell(units)] for since, units in timeline.eras[0].clock.unit_sizes],
         "eras": eras,
-        **_those_set(on_load=spell(timeline.on_load)),
+        **_those_set(on_load=spell(timeline.on_load), cuts=dict(timeline.cuts)),
     }
 
 
@@ -90,7 +92,8 @@ def _dump_era(era: Era, model: int) -> dict[str, Any]:
         "members": [era.index_of[param.name] for param in era.model.params],
         "adjustments": spell(era.adjustments),
         "event": era.event and {**era.event, "changes": list(era.event["changes"])},
-        **_those_set(rename=dict(era.rename)),
+        **_those_set(rename=dict(era.rename), drawn_to=spell(era.drawn_to)),
+        **_those_set(format_1=era.clock.format == 1),
     }
 
 
@@ -209,12 +212,15 @@ class _Era(StoredRequest):
     ]
     event: _Event | None
     rename: dict[str, str] = {}
+    drawn_to: int | str | None = None
+    format_1: bool = False
 
     def restored_with(self, models: list[Model], before: Clock) -> Era:
         request = self.restored()
-        clock = before.changed(self.step, request.units)
+        clock = before.changed(self.step, request.units).by_format(1 if self.format_1 else 2)
         era = Era(request, models[self.model], clock, self.step, self.origin, self.restarted)
         era.rename = self.rename
+        era.drawn_to = None if self.drawn_to is None else parse_total(self.drawn_to)
         era.blend, era.event = self.blend, self.event.model_dump() if self.event else None
         era.groups = [group.restored(era) for group in self.groups]
         for param, index in zip(era.model.params, self.members, strict=True):
@@ -240,6 +246,7 @@ class _Timeline(_Stored):
     paces: Annotated[list[tuple[_Step, dict[str, float]]], Field(min_length=1)]
     eras: Annotated[list[_Era], Field(min_length=1)]
     on_load: dict[str, Any] | None = None
+    cuts: dict[str, _Factor] = {}
 
     def restored(self) -> Timeline:
         steps = [s for era in self.eras for s in (era.step, *(row[0] for row in era.adjustments))]
@@ -252,8 +259,10 @@ class _Timeline(_Stored):
         eras: list[Era] = []
         for era in self.eras:
             eras.append(era.restored_with(models, eras[-1].clock if eras else clock))
+        for old, new in itertools.pairwise(eras):
+            new.thawed = thaws_after(old, new)
         timeline = Timeline(eras, self.given.restored(), self.step, self.horizon, self.merged)
-        timeline.plateau = PlateauState(*self.plateau)
+        timeline.plateau, timeline.cuts = PlateauState(*self.plateau), self.cuts
         timeline.on_load = OnLoad(**self.on_load) if self.on_load else None
         return timeline
 
@@ -262,6 +271,8 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     """Each era listed all the sizes that the units had had. Those of the later ones follow."""
     eras = [dict(era) for era in state["eras"]]
     paces = [era.pop("paces") for era in eras]
+    for era, sizes in zip(eras, paces, strict=True):
+        era["format_1"] = len(sizes) > 1  # with one size, the two formats have the same curves
     return {**state, "version": 2, "paces": paces[0], "eras": eras}
 
 
@@ -290,7 +301,7 @@ def restore(state: Any) -> Timeline:
         raise damaged(f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}") from None
     except PlanError as error:
         raise PlanError(f"the saved plan cannot be read: {error}") from None
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
         raise damaged(str(error)) from error
 
 

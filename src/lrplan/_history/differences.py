@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from lrplan._errors import some
 from lrplan._history.edits import Edit, renamed
-from lrplan._history.takeover import former_names
+from lrplan._history.handover import former_names
 from lrplan._parameters.names import summary
 from lrplan._rates.era import Era
 from lrplan._rates.request import Request
@@ -82,7 +82,8 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     """The text of the `PlanChanged` warning."""
     assert new.event
     step, mode = new.step, new.event["on_change"]
-    blend = f", blended over {new.blend[1]:,} updates" if mode and new.blend[1] else ""
+    blends = mode and new.blend[1] and new.blend[0] == step
+    blend = f", blended over {new.blend[1]:,} updates" if blends else ""
     what = f"the plan changed at update {step:,} (on_change: {mode}{blend})"
     lines = [what if mode else f"the parameters changed at update {step:,}"]
     lines += _first(new.event["changes"], 2 * most, "changes")

@@ -12,10 +12,10 @@ class PlateauState(NamedTuple):
     best: float | None = None  # or the last, if that is what the plan compares with
     waited: int = 0  # observations since the best one
     cooling: int = 0  # observations left that do not count
-    scale: float = 1.0  # the product of the cuts so far
+    scale: float = 1.0  # the product of the cuts since the plan's own peak last changed
 
-    def after(self, metric: float, options: Plateau) -> PlateauState:
-        """The state once `metric` is seen. A lower `scale` asks for a cut."""
+    def after(self, metric: float, options: Plateau) -> tuple[PlateauState, bool]:
+        """The state once `metric` is seen, and whether that brings a cut."""
         best, waited, cooling, scale = self
         if math.isfinite(metric) and (best is None or _improves(metric, best, options)):
             best, waited = metric, 0
@@ -26,10 +26,14 @@ class PlateauState(NamedTuple):
         if cooling:
             cooling, waited = cooling - 1, 0
         if waited > options.patience:
-            cooling, waited = options.cooldown, 0
-            # The floor of 1e-30 keeps endless cuts from rounding the rate to nothing.
-            scale = min(scale, max(scale * options.factor, options.min_scale, 1e-30))
-        return PlateauState(best, waited, cooling, scale)
+            return PlateauState(best, 0, options.cooldown, cut(scale, options)), True
+        return PlateauState(best, waited, cooling, scale), False
+
+
+def cut(scale: float, options: Plateau) -> float:
+    """The product of the cuts after one more."""
+    # The floor of 1e-30 keeps endless cuts from rounding the rate to nothing.
+    return min(scale, max(scale * options.factor, options.min_scale, 1e-30))
 
 
 def _improves(metric: float, best: float, options: Plateau) -> bool:

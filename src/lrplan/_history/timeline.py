@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from lrplan._errors import PlanError
 from lrplan._history.differences import parameter_differences, plan_differences, report
 from lrplan._history.edits import Edit, renamed
+from lrplan._history.handover import Handover
 from lrplan._history.plateau import PlateauState
-from lrplan._history.takeover import mode_for, next_era
+from lrplan._history.takeover import take_over
 from lrplan._parameters.param import Model
 from lrplan._plan.options import OnLoad
 from lrplan._rates.era import Adjustment, Era
@@ -46,8 +47,12 @@ class Timeline:
     known_from: int = 0  # rates before it are forgotten
     merged: int = 0  # how many entries of the history went with them
     plateau: PlateauState = field(default_factory=PlateauState)
+    # The product of a parameter's cuts, where a change of peak has parted it from the plateau's.
+    cuts: dict[str, float] = field(default_factory=dict)
     on_load: OnLoad | None = None  # the entries that the run began under, or was last loaded under
     edit: Edit = _NO_EDIT  # what they did at that load; it is not saved
+    loaded_at: int | None = None  # the step of that load; nor is this
+    listed: int | None = None  # how many adjustments the eras hold, once they have been counted
 
     @property
     def era(self) -> Era:
@@ -71,11 +76,15 @@ class Timeline:
         return {functools.reduce(renamed, renames, name): name for name in past.model.by_name}
 
     def adjust(self, adjustment: Adjustment) -> None:
+        if self.listed is None:
+            self.listed = sum(len(era.adjustments) for era in self.eras)
         self.era.adjust(adjustment)
-        if sum(len(era.adjustments) for era in self.eras) > MAX_ADJUSTMENTS:
+        self.listed += 1
+        if self.listed > MAX_ADJUSTMENTS:
             self._merge(MAX_ADJUSTMENTS // 10)
 
     def _merge(self, count: int) -> None:
+        self.listed = None
         for era in self.eras:
             if folded := era.adjustments[:count]:
                 era.merge(len(folded))
@@ -106,31 +115,49 @@ class Timeline:
         return sorted(entries, key=lambda entry: entry["step"])
 
     def changed(
-        self, request: Request, model: Model, cause: str, mode: str | None, edit: Edit = _NO_EDIT
+        self, request: Request, model: Model, cause: str, how: str | None, edit: Edit = _NO_EDIT
     ) -> Timeline:
-        """The timeline after a change now. This one stays as it is."""
+        """The timeline after a change now. This one stays as it is. For `how`, see `take_over`."""
         old = self.era
-        new = next_era(old, self.step, request, model, mode, edit.rename)
+        new, handover, mode = take_over(old, self.step, request, model, how, edit.rename)
         _check_moments_fit(old, new)
+        handover.check_ratios(self._blended_from())
         changes = plan_differences(old.request, request)
         changes += [*edit.changes, *parameter_differences(old, new)]
         new.event = {"cause": cause, "on_change": mode, "changes": changes}
         plateau = self.plateau
-        if new.overall != old.overall:
+        if not handover.keeps_overall:
             plateau = plateau._replace(scale=1.0)
         before, after = (each.plan.plateau for each in (old.request, request))
         if not (before and after) or (before.mode, before.against) != (after.mode, after.against):
             plateau = PlateauState(scale=plateau.scale)
-        return replace(self, eras=[*self.eras, new], plateau=plateau)
+        cuts = self._cuts_after(handover, new, plateau.scale)
+        return replace(self, eras=[*self.eras, new], plateau=plateau, cuts=cuts)
+
+    def _blended_from(self) -> Era | None:
+        begin, length = self.era.blend
+        earlier = (era for era in reversed(self.eras) if era.step < begin)
+        return next(earlier, None) if self.step < begin + length else None
+
+    def _cuts_after(self, handover: Handover, new: Era, overall: float) -> dict[str, float]:
+        """A parameter's cuts stay or go with its adjustments."""
+        cuts = {}
+        for param in new.model.params if self.cuts or self.plateau.scale != 1 else ():
+            was = handover.adjustments_from(param.name)
+            own = self.cuts.get(was, self.plateau.scale) if was else 1.0 if was is None else overall
+            if own != overall and not param.frozen:
+                cuts[param.name] = own
+        return cuts
 
     def given_anew(
         self, request: Request, model: Model, cause: str, edit: Edit = _NO_EDIT
     ) -> Change:
         """The resume rule: the timeline under the plan in hand, and what to tell the user."""
         old = self.era
-        known = [each for each in (old.request, self.given) if each.asks_the_same(request, model)]
-        if not known:
-            timeline = self.changed(request, model, cause, mode_for(old, request), edit)
+        known = [each for each in (old.request, self.given) if each.same_plan(request, model)]
+        wanted = request.over(old.request, self.given, model)
+        if not wanted.asks_the_same(old.request, model):
+            timeline = self.changed(wanted, model, cause, "plan", edit)
             return Change(timeline, report(old, timeline.era))
         timeline = self.changed(old.request, model, cause, None, edit)
         if not edit.changes and _same_settings(old, timeline.era):
@@ -152,6 +179,10 @@ class Timeline:
 
 
 def _same_settings(old: Era, new: Era) -> bool:
+    # The patterns of past adjustments may need a tied parameter's other names.
+    named = any(adjustment.match for adjustment in old.adjustments)
+    if named and old.model.by_name.keys() != new.model.by_name.keys():
+        return False
     return old.index_of.keys() == new.index_of.keys() and all(
         new.group_of(name).settings == group.settings
         for group in old.groups

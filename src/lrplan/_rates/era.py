@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from lrplan._errors import within
+from lrplan._errors import PlanError, within
 from lrplan._parameters.param import Model
 from lrplan._parameters.patterns import select
 from lrplan._plan.optimizers import Optimizer, check_momentum
@@ -17,10 +17,12 @@ from lrplan._rates.groups import Group, GroupSchedule, slug, unused
 from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
 from lrplan._schedules.clock import Clock, Frame
-from lrplan._schedules.curves import Combined, Constant, Curve
+from lrplan._schedules.curves import Combined, Constant, Curve, Pieces
 from lrplan._schedules.formulas import Warmup
 from lrplan._schedules.function import checked_value
 from lrplan._schedules.layout import fit
+from lrplan._schedules.lengths import Span
+from lrplan._schedules.maths import SCALAR
 from lrplan._schedules.phase import Phases
 
 Match = tuple[str, ...] | None
@@ -48,6 +50,8 @@ class Era:
     adjustments: list[Adjustment] = field(default_factory=list)
     event: dict[str, Any] | None = None  # the change that began it, as the history shows it
     rename: Mapping[str, str] = field(default_factory=dict)  # by `on_load`, as it began
+    drawn_to: Span | None = None  # the total of the curves, if it was given since in another unit
+    thawed: Mapping[str, int] = field(default_factory=dict)  # in earlier eras, by name
 
     def __post_init__(self) -> None:
         self._selections: dict[Match, frozenset[int]] = {}
@@ -57,11 +61,11 @@ class Era:
 
     @functools.cached_property
     def total(self) -> int | None:
-        return Frame.of_run(self.clock, self.request.total).end
+        return self.frame(0).end
 
     @functools.cached_property
     def resolutions(self) -> dict[str, Resolution]:
-        return resolve(self.request.plan, self.model, Frame.of_run(self.clock, self.request.total))
+        return resolve(self.request.plan, self.model, self.frame(0))
 
     @functools.cached_property
     def index_of(self) -> dict[str, int]:
@@ -82,7 +86,8 @@ class Era:
         return self.groups[self.index_of[name]]
 
     def frame(self, begin: int, absolute: bool = False) -> Frame:
-        return replace(Frame.of_run(self.clock, self.request.total, begin), absolute=absolute)
+        total = self.drawn_to or self.request.total
+        return replace(Frame.of_run(self.clock, total, begin), absolute=absolute)
 
     def rate_curve(self, schedule: GroupSchedule) -> Curve:
         settings = schedule.settings
@@ -97,7 +102,18 @@ class Era:
         return self._rate_curves[key]
 
     def phases_curve(self, schedule: GroupSchedule) -> Curve:
-        return self._fit_rate(schedule.settings.schedule_rule, schedule.start)
+        settings, start = schedule.settings, schedule.start
+        try:
+            curve = self._fit_rate(settings.schedule_rule, start)
+            checked_value(curve, max(start, self.step))
+        except PlanError:
+            trains = (settings.thaw or 0) < (self.total or math.inf)
+            if settings.schedule_rule == THE_PLAN or (
+                trains and self.step < (settings.stop or math.inf)
+            ):
+                raise
+            return _NOTHING  # it does not train in what is left of this run, so it needs no room
+        return curve
 
     def warmup_curve(self, thaw: int) -> Curve:
         """The rise after a thaw. It may outlast the run, and its percentages are of total."""
@@ -119,10 +135,7 @@ class Era:
         """What peaks are multiples of: 1, unless `lr` is a schedule, whose early top it is."""
         if not isinstance(self.request.plan.lr, Phases):
             return 1.0
-        curve = self._fit_rate(THE_PLAN, self.origin)
-        corners = (c + offset for c in itertools.islice(curve.corners(), 3) for offset in (-1, 0))
-        steps = (self.origin, *(step for step in corners if step > self.origin))
-        return max(checked_value(curve, step) for step in steps)
+        return _early_top(self._fit_rate(THE_PLAN, self.origin), self.origin)
 
     def decay_curve(self, schedule: GroupSchedule) -> Curve:
         rule = schedule.settings.decay_rule
@@ -316,6 +329,17 @@ class Era:
             for index in self.selection(adjustment.match):
                 self.groups[index].base *= adjustment.factor
         del self.adjustments[:count]
+
+
+def _early_top(curve: Curve, begin: int) -> float:
+    """The top of the first phases. That of a product is the product of its factors' tops."""
+    if isinstance(curve, Combined):
+        return float(curve.combine((_early_top(part, begin) for part in curve.curves), SCALAR))
+    corners = (c + offset for c in itertools.islice(curve.corners(), 3) for offset in (-1, 0))
+    tops = [checked_value(curve, step) for step in (begin, *filter(begin.__lt__, corners))]
+    if isinstance(curve, Pieces) and isinstance(curve.curves[0], Combined):
+        tops.append(_early_top(curve.curves[0], begin))
+    return max(tops)
 
 
 _NOTHING = Constant(0.0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrplan._errors import PlanError, within
@@ -10,7 +11,7 @@ from lrplan._parameters.param import Model
 from lrplan._plan.plan import Plan, PlanSource, PlanWithoutLr, load, load_with
 from lrplan._record import plain
 from lrplan._schedules.clock import Clock, Frame, Units
-from lrplan._schedules.lengths import Span, parse_total
+from lrplan._schedules.lengths import Span, parse_total, without_lengths
 
 TotalLike = int | float | str | None
 _HANDOVER = ("on_change", "blend")
@@ -48,11 +49,41 @@ class Request:
     def updated(self, source: PlanSource | None, total: TotalLike, units: Units) -> Request:
         """With what is given in place of what it had."""
         units = Units(**{**self.units._written(), **units._written()})
+        if source is None and total is None:
+            return Request(self.plan, self.total, units)
         if source is None:
-            keeps_its_total = total is None or self.plan.total is None
-            source = self.plan if keeps_its_total else self.plan.replace(total=total)
+            source = self.plan if self.plan.total is None else _edited(self.plan, total=total)
         new = Request.of(load_with(source, {"lr": None}), total, units)
         return Request(new.plan, new.total or self.total, units)
+
+    def over(self, in_force: Request, given: Request, model: Model) -> Request:
+        """With the live changes that made `given` into `in_force`, unless this gives a new value.
+
+        The plan, the total and each unit's size count on their own.
+        """
+        plan = self.plan
+        if self.same_plan(given, model) and not self.same_plan(in_force, model):
+            edited = () if self.hands_over_alike(given) else _HANDOVER
+            plan = _edited(in_force.plan, **{key: getattr(plan, key) for key in edited})
+        live = in_force.total != given.total
+        total = in_force.total if live and self._leaves(given.total) else self.total
+        if plan.total not in (None, total):
+            plan = _edited(plan, total=total)
+        sizes = {
+            key: now if now != was and size in (None, was) else size
+            for key, size in vars(self.units).items()
+            for now, was in [(getattr(in_force.units, key), getattr(given.units, key))]
+        }
+        return replace(self, plan=plan, total=total, units=Units(**sizes))
+
+    def _leaves(self, total: Span | None) -> bool:
+        """Whether it has no other total than this one, in whatever unit."""
+        clock = Clock(((0, self.units),))
+        with contextlib.suppress(PlanError):
+            return self.total in (None, total) or (
+                Frame.of_run(clock, self.total).end == Frame.of_run(clock, total).end
+            )
+        return False
 
     def plan_keys(self) -> dict[str, Any]:
         """The plan without its length, and without how it takes over."""
@@ -60,17 +91,32 @@ class Request:
         return {**keys, "lr": None} if isinstance(self.plan, PlanWithoutLr) else keys
 
     def asks_the_same(self, other: Request, model: Model) -> bool:
+        same_lengths = (self.total, self.units) == (other.total, other.units)
+        return same_lengths and self.same_plan(other, model)
+
+    def same_plan(self, other: Request, model: Model) -> bool:
+        return self._compared(model) == other._compared(model)
+
+    def same_but_for_lengths(self, other: Request, model: Model) -> bool:
+        # An option of `trust` that a rule writes out counts, even at its default.
+        plans = (self.plan, other.plan)
+        mine, theirs = ([plan.trust, *(rule.trust for rule in plan.rules)] for plan in plans)
+        before, after = self._compared(model), other._compared(model)
+        return mine == theirs and without_lengths(before) == without_lengths(after)
+
+    def _compared(self, model: Model) -> tuple[Any, ...]:
         # Over an optimizer that the user built, leaving a key out is not writing its default.
-        if model.algorithm and self._overrides() != other._overrides():
-            return False
-        return (self.plan_keys(), self.total, self.units) == (
-            other.plan_keys(),
-            other.total,
-            other.units,
-        )
+        return (*self.plan_keys().values(), model.algorithm and self._overrides())
 
     def _overrides(self) -> set[str]:
         return self.plan.optimizer.model_fields_set | self.plan.model_fields_set & {"weight_decay"}
 
     def hands_over_alike(self, other: Request) -> bool:
         return all(getattr(self.plan, key) == getattr(other.plan, key) for key in _HANDOVER)
+
+
+def _edited(plan: Plan, **keys: Any) -> Plan:
+    """A changed copy whose mistakes are still found in the plan's file."""
+    edited = plan.replace(**keys)
+    edited._file = plan._file
+    return edited

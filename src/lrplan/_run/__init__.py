@@ -1,7 +1,7 @@
 """The live run, and the one door through which bindings and tools reach the core."""
 
 from lrplan._history.differences import plan_differences
-from lrplan._history.takeover import former_names
+from lrplan._history.handover import former_names
 from lrplan._history.timeline import Change, Timeline
 from lrplan._rates.era import Era
 from lrplan._rates.groups import Group

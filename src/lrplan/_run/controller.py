@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,12 @@ from lrplan._checkpoints import state
 from lrplan._errors import PlanChanged, PlanError, warn
 from lrplan._history.differences import adopted, report
 from lrplan._history.edits import Edit, edit_of, joined
-from lrplan._history.takeover import first_era, mode_for
+from lrplan._history.plateau import cut
+from lrplan._history.takeover import first_era
 from lrplan._history.timeline import Change, Timeline
 from lrplan._parameters.param import Model
 from lrplan._plan.files import PlanFile
-from lrplan._plan.options import OnLoad
+from lrplan._plan.options import OnLoad, Plateau
 from lrplan._plan.plan import load_with
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.idle import warn_of_idle_settings
@@ -107,7 +109,8 @@ class Controller:
             return edit_of(self._on_load(), saved_under, saved, self.era.model)
 
     def _loaded(self, timeline: Timeline, edit: Edit) -> Timeline:
-        return replace(timeline, given=self._timeline.given, on_load=self._on_load(), edit=edit)
+        given, step = self._timeline.given, timeline.step
+        return replace(timeline, given=given, on_load=self._on_load(), edit=edit, loaded_at=step)
 
     def with_model(self, model: Model) -> Change:
         """The run under the same plan with other parameters."""
@@ -120,29 +123,44 @@ class Controller:
         self._timeline = change.timeline
         self.binding.apply()
 
-    def change(self, request: Request) -> None:
+    def change(self, request: Request, with_plan: bool = False) -> None:
         timeline, in_force, model = self.timeline(), self.era.request, self.era.model
-        if not (request.asks_the_same(in_force, model) and request.hands_over_alike(in_force)):
-            self.commit(
-                Change(timeline.changed(request, model, "call", mode_for(self.era, request)))
+        same = request.asks_the_same(in_force, model)
+        was_restart = in_force.plan.on_change == "restart"
+        restarts = with_plan and request.plan.on_change == "restart" and (same or not was_restart)
+        if same and request.hands_over_alike(in_force) and not (restarts and self._is_anew()):
+            if request.plan.on_load != in_force.plan.on_load:
+                self.request = request
+            return
+        self.commit(
+            Change(timeline.changed(request, model, "call", "restart" if restarts else "plan"))
+        )
+        self.request = request
+        if request.plan != in_force.plan:
+            warn_of_idle_settings(self.era)
+
+    def _is_anew(self) -> bool:
+        """Whether to restart the plan in force. A script that loads and then calls does so once."""
+        timeline = self._timeline
+        if self.era.origin == self.step:
+            return False
+        repeated = self.era.restarted and timeline.loaded_at == self.step
+        timeline.loaded_at = None
+        if repeated:
+            warn(
+                f"the run that was just loaded has restarted under this plan, at update "
+                f"{self.era.origin:,}, and goes on. To restart it again, repeat the call."
             )
-            self.request = request
-            if request.plan != in_force.plan:
-                warn_of_idle_settings(self.era)
-        elif request.plan.on_load != in_force.plan.on_load:
-            self.request = request
+        return not repeated
 
     def take_up_edit(self, file: PlanFile, defaults: Mapping[str, Any]) -> None:
         """Follow an edit of the plan file, or say why not."""
-        timeline, in_force = self.timeline(), self.era.request
+        timeline = self.timeline()
         try:
             given = Request.of(load_with(file, defaults), self._passed_total, timeline.given.units)
-            request = given  # as on resume, an edit that changes nothing undoes no live change
-            if not given.asks_the_same(timeline.given, self.era.model):
-                total = (
-                    in_force.total if given.total in (None, timeline.given.total) else given.total
-                )
-                request = Request(given.plan, total, in_force.units)
+            request = replace(
+                given, total=given.total or timeline.given.total or self.era.request.total
+            )
             timeline, warning = timeline.given_anew(request, self.era.model, "watch")
             self.commit(Change(replace(timeline, given=given)))
         except Exception as problem:  # even a fault in a curve of the user's must not end the run
@@ -166,6 +184,33 @@ class Controller:
         self._timeline.eras[-1] = era
         self._timeline.adjust(adjustment)
         self.binding.apply()
+
+    def observe(self, metric: float, options: Plateau) -> None:
+        timeline = self.timeline()
+        plateau, is_due = timeline.plateau.after(metric, options)
+        if is_due:
+            self._cut(options, metric if math.isfinite(metric) else None)
+        timeline.plateau = plateau
+        self.binding.apply()
+
+    def _cut(self, options: Plateau, metric: float | None) -> None:
+        """Each parameter's cuts have their own floor."""
+        timeline, scale, overall = self._timeline, self._timeline.plateau.scale, self.era.overall
+        common = cut(scale, options) / scale
+        members: dict[float, list[str]] = {}
+        for param in self.era.model.params if timeline.cuts else ():
+            if not param.frozen:
+                own = timeline.cuts.get(param.name, scale)
+                factor = cut(own, options) / own
+                members.setdefault(common if math.isclose(factor, common) else factor, []).append(
+                    param.name
+                )
+        alike = members.keys() <= {common}
+        for factor, names in [(common, [])] if alike else members.items():
+            if factor < 1:
+                self.adjust(Adjustment(self.step, "plateau", factor, tuple(names) or None, metric))
+        self.era.overall = overall * common
+        timeline.cuts = {name: cut(own, options) for name, own in timeline.cuts.items()}
 
     def pickled(self) -> dict[str, Any]:
         """Plain data. The plans bring their files, and the classes of the user's curves."""

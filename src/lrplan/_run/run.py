@@ -11,6 +11,7 @@ from lrplan._errors import PlanError, quote, some, within
 from lrplan._parameters.param import Model, Param
 from lrplan._parameters.patterns import parse_pattern, select
 from lrplan._plan.plan import Plan, PlanSource
+from lrplan._rates.ceiling import overshoot
 from lrplan._rates.era import Adjustment, Era, Match
 from lrplan._rates.request import Request, TotalLike
 from lrplan._record import number
@@ -217,7 +218,8 @@ class Run:
             match: A pattern or a list of them. By default all parameters.
 
         Raises:
-            PlanError: If the rates are 0 now, or their schedule is rising.
+            PlanError: If the rates are 0 now, or their schedule is rising, or a later rate would
+                be raised above both `value` and its peak in the plan.
         """
         value, patterns = _positive(value, "value"), self._match(match)
         era, step = self._era_at(None)
@@ -235,6 +237,13 @@ class Run:
                 "the peak would end up far above the rate you set",
                 "Use `scale(factor)`, or `change` with another `lr`.",
             )
+        for group in (era.groups[index] for index in selection if value > highest):
+            if later := overshoot(era, group, step, value / highest, value):
+                raise PlanError(
+                    f"set_lr is refused at update {step:,}: {quote(group.names[0])} would later "
+                    f"reach {later:.4g}, above both its peak and the rate you set",
+                    "Use `scale(factor)`, or `change` with another `lr`.",
+                )
         self._controller.adjust(Adjustment(step, "set_lr", value / highest, patterns, value))
 
     def observe(self, metric: float) -> None:
@@ -255,15 +264,7 @@ class Run:
             value = float(metric.item() if hasattr(metric, "item") else metric)
         except (TypeError, ValueError, RuntimeError):
             raise PlanError(f"{quote(metric)} is not a metric", "Pass one number.") from None
-        value = self._controller.binding.mean_over_ranks(value)
-        timeline = self._controller.timeline()
-        plateau = timeline.plateau.after(value, self.plan.plateau)
-        if plateau.scale < timeline.plateau.scale:
-            factor = plateau.scale / timeline.plateau.scale
-            seen = value if math.isfinite(value) else None
-            self._controller.adjust(Adjustment(timeline.step, "plateau", factor, None, seen))
-        timeline.plateau = plateau
-        self._controller.binding.apply()
+        self._controller.observe(self._controller.binding.mean_over_ranks(value), self.plan.plateau)
 
     def _match(self, match: str | Sequence[str] | None) -> Match:
         if match is None:
@@ -286,7 +287,8 @@ class Run:
     ) -> None:
         """Let a new plan, length or unit size take over now. What is not given stays.
 
-        The new plan's `on_change` and `blend` say how it takes over.
+        The new plan's `on_change` and `blend` say how it takes over. With `restart`, even the
+        plan in force begins again.
 
         Args:
             plan: A `Plan`, a mapping or a file's path.
@@ -305,7 +307,8 @@ class Run:
         0.75
         """
         units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
-        self._controller.change(self._controller.era.request.updated(plan, total, units))
+        request = self._controller.era.request.updated(plan, total, units)
+        self._controller.change(request, with_plan=plan is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole run as plain JSON data. An optimizer's own state holds it already."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 from lrplan._errors import PlanError, quote
 from lrplan._record import Positive, Record
@@ -43,62 +46,106 @@ def nearest_update(steps: Fraction) -> int:
     return math.floor(steps + Fraction(1, 2))
 
 
-@dataclass(frozen=True)
-class Clock:
-    """The sizes that the units have had, each with the step from which it held."""
+class _Stretch(NamedTuple):
+    since: int
+    size: Fraction
+    consumed: Fraction  # before it
 
-    unit_sizes: tuple[tuple[int, Units], ...]
+
+class Clock:
+    """The sizes that the units have had, each with the step from which it held.
+
+    A clock never changes. Later ones add to its lists, so that a long ramp stays cheap.
+    """
+
+    def __init__(self, unit_sizes: Iterable[tuple[int, Units]]) -> None:
+        self._sizes = list(unit_sizes)
+        self._stretches: dict[str, list[_Stretch]] = {}
+        self._count = len(self._sizes)  # how many of them are this clock's
+        self._today = self._count - 1  # the one that formulas count in
+        self.format = 2
+
+    @property
+    def unit_sizes(self) -> list[tuple[int, Units]]:
+        return self._sizes[: self._count]
+
+    def _with(self, **fields: Any) -> Clock:
+        clock = copy.copy(self)
+        vars(clock).update(fields)
+        return clock
 
     def changed(self, step: int, units: Units) -> Clock:
-        if units == self.unit_sizes[-1][1]:
+        since, last = self._sizes[self._count - 1]
+        if units == last:
             return self
-        return Clock((*(each for each in self.unit_sizes if each[0] < step), (step, units)))
+        if step <= since or self._count < len(self._sizes):
+            return Clock([*(each for each in self.unit_sizes if each[0] < step), (step, units)])
+        self._sizes.append((step, units))
+        return self._with(_count=self._count + 1, _today=self._count, format=2)
+
+    def by_format(self, version: int) -> Clock:
+        """Format 1 measured finished phases with today's sizes. Its eras replay as they ran."""
+        return self if version == self.format else self._with(format=version)
+
+    def when_ending(self, end: int) -> Clock:
+        """The clock for a phase that ends there: it counts in the sizes of its last update."""
+        if self.format == 1 or self._sizes[self._today][0] < end:
+            return self
+        index = max(bisect.bisect_left(self._sizes, end, 0, self._today, key=lambda s: s[0]) - 1, 0)
+        return self if index == self._today else self._with(_today=index)
+
+    def counts_like(self, other: Clock) -> bool:
+        return self._today == other._today
 
     def steady(self) -> Clock:
         """The clock of a run that always had today's sizes."""
-        return Clock(((0, self.unit_sizes[-1][1]),))
+        sizes: dict[str, float] = {}
+        for index in range(self._today, self._count):
+            sizes = self._sizes[index][1]._written() | sizes
+            if sizes.keys() >= self._sizes[self._count - 1][1].model_fields_set:
+                break
+        return Clock(((0, Units(**sizes)),))
 
     def size(self, unit: str) -> Fraction:
-        size = self.unit_sizes[-1][1].per_update(unit)
-        if size is None:
+        return self._in(unit)[self._today].size
+
+    def _in(self, unit: str) -> list[_Stretch]:
+        """A size that was not given is taken to be the next one that was."""
+        if unit != UPDATES and not getattr(self._sizes[self._count - 1][1], _ARGUMENTS[unit]):
             name = _ARGUMENTS[unit]
             raise PlanError(
                 f"a length in {unit} needs {name}",
                 f"Pass {name}=... (on the command line, --{name.replace('_', '-')}).",
             )
-        return size
-
-    def _stretches(self, unit: str) -> list[tuple[int, Fraction]]:
-        """Newest first. A size that was not given is taken to be the next one that was."""
-        size, stretches = self.size(unit), []
-        for since, units in reversed(self.unit_sizes):
-            size = units.per_update(unit) or size
-            stretches.append((since, size))
-        return stretches
+        known = self._stretches.setdefault(unit, [])
+        for index in range(len(known), self._count):
+            if size := self._sizes[index][1].per_update(unit):
+                for since, _ in self._sizes[len(known) : index + 1]:
+                    last = known[-1] if known else _Stretch(since, size, Fraction(0))
+                    consumed = last.consumed + (since - last.since) * last.size
+                    known.append(_Stretch(since, size, consumed))
+        return known
 
     def consumed(self, unit: str, step: int) -> Fraction:
-        amount = Fraction(0)
-        for since, size in self._stretches(unit):
-            amount += max(step - since, 0) * size
-            step = min(step, since)
-        return amount
+        known = self._in(unit)
+        index = bisect.bisect_right(known, step, 1, self._count, key=lambda s: s.since)
+        since, size, consumed = known[index - 1]
+        return consumed + max(step - since, 0) * size
 
     def step_at(self, unit: str, amount: Fraction) -> int:
-        oldest_first = self._stretches(unit)[::-1]
-        since, size = oldest_first[0]
-        for until, next_size in oldest_first[1:]:
-            if amount <= (until - since) * size:
-                break
-            amount -= (until - since) * size
-            since, size = until, next_size
-        return nearest_update(since + amount / size)
+        known = self._in(unit)
+        index = self._count
+        if amount <= known[index - 1].consumed:
+            index = bisect.bisect_left(known, amount, 1, self._count, key=lambda s: s.consumed)
+        since, size, consumed = known[index - 1]
+        return nearest_update(since + (amount - consumed) / size)
 
     def as_if_steady(self, unit: str, step: int) -> int:
         """Where a past step would lie had the unit always had today's size.
 
         Counting from there keeps what was consumed, and lets a formula use one size.
         """
-        since = self.unit_sizes[-1][0]
+        since = self._sizes[self._today][0]
         if step >= since:
             return step
         behind = self.consumed(unit, since) - self.consumed(unit, step)
@@ -130,6 +177,10 @@ class Frame:
 
     def between(self, begin: int, end: int | None) -> Frame:
         return replace(self, begin=begin, end=end)
+
+    def when_ending(self, end: int | None) -> Frame:
+        clock = self.clock if end is None else self.clock.when_ending(end)
+        return self if clock is self.clock else replace(self, clock=clock)
 
     def concrete(self, span: Span) -> Span:
         """The span in a unit that the clock knows."""

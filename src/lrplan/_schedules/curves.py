@@ -75,7 +75,7 @@ class Pieces(Curve):
         if xp is SCALAR:
             return self.curves[bisect.bisect_right(self.boundaries, step)].at(step, xp)
         value = 0.0
-        for begin, end, curve in self._spans():
+        for begin, end, curve in self.spans():
             if max(begin, 0) < end and begin <= xp.last_step:
                 # Every branch is computed, so each must stay where its formula is defined.
                 inside = xp.minimum(xp.maximum(step, max(begin, 0)), min(end, xp.last_step))
@@ -86,12 +86,12 @@ class Pieces(Curve):
         return self.curves[bisect.bisect_left(self.boundaries, step)].ending(step)
 
     def corners(self) -> Iterator[int]:
-        for begin, end, curve in self._spans():
+        for begin, end, curve in self.spans():
             yield begin
             inner = itertools.takewhile(end.__gt__, curve.corners())
             yield from filter(begin.__lt__, inner)
 
-    def _spans(self) -> Iterator[tuple[int, int, Curve]]:
+    def spans(self) -> Iterator[tuple[int, int, Curve]]:
         return zip((0, *self.boundaries), (*self.boundaries, 2**63), self.curves, strict=True)
 
 
@@ -101,15 +101,15 @@ class Combined(Curve):
     curves: tuple[Curve, ...]
 
     def at(self, step: Number, xp: Math) -> Number:
-        return self._combine((curve.at(step, xp) for curve in self.curves), xp)
+        return self.combine((curve.at(step, xp) for curve in self.curves), xp)
 
     def ending(self, step: int) -> float:
-        return float(self._combine((curve.ending(step) for curve in self.curves), SCALAR))
+        return float(self.combine((curve.ending(step) for curve in self.curves), SCALAR))
 
     def corners(self) -> Iterable[int]:
         return heapq.merge(*(curve.corners() for curve in self.curves))
 
-    def _combine(self, values: Iterable[Number], xp: Math) -> Number:
+    def combine(self, values: Iterable[Number], xp: Math) -> Number:
         combine = _ARITHMETIC.get(self.how) or getattr(xp, self.how)
         return functools.reduce(combine, values)
 
@@ -135,8 +135,10 @@ class Periodic(Curve):
         return self.curve.ending(step - cycle * self.period) * self.shrink**cycle
 
     def corners(self) -> Iterator[int]:
-        inner = [0, *itertools.takewhile(self.period.__gt__, self.curve.corners())]
-        return (begin + corner for begin in itertools.count(0, self.period) for corner in inner)
+        for begin in itertools.count(0, self.period):
+            yield begin
+            inner = itertools.takewhile(self.period.__gt__, self.curve.corners())
+            yield from (begin + corner for corner in inner)
 
 
 def scaled(curve: Curve, factor: float) -> Curve:

@@ -1,7 +1,7 @@
 """Laying a list of phases out along a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -9,7 +9,7 @@ from lrplan._errors import PlanError, within
 from lrplan._schedules.clock import GIVE_TOTAL, Clock, Frame, Units
 from lrplan._schedules.curves import Constant, Curve, Pieces
 from lrplan._schedules.lengths import UPDATES, Span
-from lrplan._schedules.phase import Phases, missing_level
+from lrplan._schedules.phase import Phase, Phases, missing_level
 
 MAX_LAYOUTS = 10_000
 
@@ -27,7 +27,7 @@ def fit(phases: Phases, frame: Frame, level: float | None = None) -> Curve:
             # With a warmup of length 0 skipped, its target is the only level there is.
             level = phases[index - 1]._written().get("to")
         with _inside(phases, index):
-            curves.append(phase._fit(frame, begin, end, level))
+            curves.append(phase._fit(frame.when_ending(end), begin, end, level))
             level = None if end is None else curves[-1].ending(end)
         begins.append(begin)
     if (end := edges[-1]) is not None:
@@ -79,9 +79,9 @@ def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
             _check_open_ended(phases, open_ended, frame)
 
     edges = [frame.begin]
-    for span in spans[: open_ended[0] if open_ended else None]:
+    for phase, span in zip(phases, spans[: open_ended[0] if open_ended else None], strict=False):
         assert span
-        edges.append(frame.after(edges[-1], span))
+        edges.append(_end_of(phase, span, edges[-1], frame))
     needed = edges[-1] - frame.begin
     if open_ended:
         assert frame.end is not None
@@ -93,6 +93,18 @@ def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
         edges += [max(edge, edges[-1]) for edge in reversed(closing)]
     _check_room(needed, spans, frame)
     return [*edges, None] if endless else [*edges]
+
+
+def _end_of(phase: Phase, span: Span, begin: int, frame: Frame) -> int:
+    end = frame.after(begin, span)
+    # Cycles are rounded one by one. If they are over, they took as long as they did at that time.
+    for then in map(frame.when_ending, () if phase.length else (begin + 1, end)):
+        with suppress(PlanError):
+            if then is not frame and (own := phase._own_length(then)):
+                ended = frame.after(begin, own)
+                if frame.clock.when_ending(ended).counts_like(then.clock):
+                    return ended
+    return end
 
 
 def _check_open_ended(phases: Phases, open_ended: list[int], frame: Frame) -> None:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Annotated, Any
 
 from lrplan._errors import PlanError, quote
-from lrplan._record import ParsedBy
+from lrplan._record import ParsedBy, Record
 
 UPDATES = "updates"
 PERCENT = "%"
@@ -32,6 +32,15 @@ class Span:
 
     def __str__(self) -> str:
         return str(self._spelled())
+
+
+def without_lengths(value: object) -> object:
+    """Equal for parts of plans that differ in their lengths at most."""
+    if isinstance(value, Record):
+        return type(value), without_lengths(tuple(value.__dict__.values()))
+    if isinstance(value, tuple):
+        return tuple(map(without_lengths, value))
+    return Span if isinstance(value, Span) else value
 
 
 def parse_length(value: object) -> Span:

@@ -70,6 +70,8 @@ class Repeat(Phase, called="repeat"):
         first = self._first_cycle(frame, room)
         if self.stretch != 1:
             horizon = _BEYOND_ANY_RUN if end is None or room is None else room
+            if room is not None and self._too_many(first, horizon):
+                horizon = max(room, 1)  # only the cycles within total count
             return Shifted(self._fit_stretched(first, level, horizon), origin)
         period = self._cycle_length(first)
         with within("phases"):
@@ -93,6 +95,11 @@ class Repeat(Phase, called="repeat"):
     def _stretched(self, first: Frame, horizon: int) -> Iterator[tuple[Frame, int]]:
         """Each cycle with its length, until they end, shrink to nothing or pass the horizon."""
         covered = 0
+        if self._too_many(first, horizon):
+            raise PlanError(
+                f"has more than the limit of {MAX_STRETCHED_CYCLES:,} stretched cycles",
+                "Give it `times` or a length.",
+            )
         for cycle in range(self.times or Math.last_step):
             stretch = Fraction(self.stretch**cycle)
             end = None if first.end is None else nearest_update(first.end * stretch)
@@ -100,13 +107,15 @@ class Repeat(Phase, called="repeat"):
             length = self._cycle_length(frame) if end != 0 else 0
             if not length or covered >= horizon:
                 return
-            if cycle == MAX_STRETCHED_CYCLES:
-                raise PlanError(
-                    f"has more than the limit of {MAX_STRETCHED_CYCLES:,} stretched cycles",
-                    "Give it `times` or a length.",
-                )
             covered += length
             yield frame, length
+
+    def _too_many(self, first: Frame, horizon: int) -> bool:
+        """Whether more cycles than the limit would begin before the horizon."""
+        if self.stretch >= 1.1 or (self.times and self.times <= MAX_STRETCHED_CYCLES):
+            return False
+        length, growth = self._cycle_length(first), self.stretch**MAX_STRETCHED_CYCLES
+        return length * growth >= 0.5 and length * (growth - 1) / (self.stretch - 1) < horizon
 
     def _shares_its_span(self, frame: Frame) -> bool:
         """Whether a phase of the cycle has no length, and so must be told the cycle's."""
