@@ -1,4 +1,4 @@
-"""The core alone: binding many names, and adjusting at every update."""
+"""The core alone: binding many names, adjusting at every update, and long histories."""
 
 import json
 import time
@@ -52,3 +52,44 @@ def adjusting():
             run.advance()
         each, size = (time.perf_counter() - start) / 0.25, len(json.dumps(run.state_dict())) / 1e3
         print(f"  up to update {run.step:>9,}  {each:4.1f} us each  state of {size:.0f} kB")
+
+
+def _ramp(changes, parameters):
+    """A new batch size, an adjustment and at times a new peak, every ten updates."""
+    shapes = {f"blocks.{i // 10}.fc{i % 10}.weight": (4, 4) for i in range(parameters)}
+    plan = lrplan.Plan(lr=1e-3, schedule=[{"warmup": "1%"}, "cosine"], layer_decay=0.999)
+
+    def fresh():
+        return lrplan.Run(plan, shapes, "1e12 tokens", tokens_per_update=1e5)
+
+    def make():
+        run = fresh()
+        for index in range(changes):
+            run.advance(10)
+            run.scale(0.999)
+            new = None if index % 10 else plan.replace(lr=1e-3 / (2 + index))
+            run.change(new, tokens_per_update=1e5 + 1 + index)
+        return run
+
+    run = make()
+    text = json.dumps(run.state_dict())
+    return len(text), {
+        "making": make,
+        "saving": lambda: json.dumps(run.state_dict()),
+        "loading": lambda: fresh().load_state_dict(json.loads(text)),
+    }
+
+
+def growth():
+    """Layer decay gives each ten parameters a group, so the groups grow with them."""
+    print("\nTen times as many (at most 12x is wanted)")
+    for title, sizes in {
+        "100 -> 1,000 changes": ((100, 20), (1000, 20)),
+        "500 -> 5,000 parameters": ((3, 500), (3, 5000)),
+    }.items():
+        (few_bytes, few), (many_bytes, many) = (_ramp(*size) for size in sizes)
+        figures = [f"bytes {many_bytes / few_bytes:4.1f}x"]
+        for work in few:
+            seconds = in_turns({"few": few[work], "many": many[work]}, 3)
+            figures.append(f"{work} {seconds['many'] / seconds['few']:4.1f}x")
+        print(f"  {title:<24} {'  '.join(figures)}")

@@ -12,7 +12,7 @@ from lrplan._history.plateau import PlateauState
 from lrplan._history.timeline import Timeline
 from lrplan._parameters.param import Model, Param
 from lrplan._plan.options import OnLoad
-from lrplan._plan.plan import plan_of_keys
+from lrplan._plan.plan import Plan, plan_of_keys
 from lrplan._rates.checks import check
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.groups import Group, GroupSchedule
@@ -134,9 +134,13 @@ class StoredRequest(_Stored):
     total: int | str | None
     units: dict[str, float]
 
-    def restored(self) -> Request:
+    def restored(self, known: dict[str, Plan] | None = None) -> Request:
+        """`known` holds the plans that were read already, as most eras repeat one."""
+        known, text = {} if known is None else known, repr(self.plan)
+        if text not in known:
+            known[text] = plan_of_keys(self.plan, may_lack_lr=True)
         total = None if self.total is None else parse_total(self.total)
-        return Request(plan_of_keys(self.plan, may_lack_lr=True), total, Units(**self.units))
+        return Request(known[text], total, Units(**self.units))
 
 
 class _Model(_Stored):
@@ -215,8 +219,8 @@ class _Era(StoredRequest):
     drawn_to: int | str | None = None
     format_1: bool = False
 
-    def restored_with(self, models: list[Model], before: Clock) -> Era:
-        request = self.restored()
+    def restored_with(self, models: list[Model], before: Clock, plans: dict[str, Plan]) -> Era:
+        request = self.restored(plans)
         clock = before.changed(self.step, request.units).by_format(1 if self.format_1 else 2)
         era = Era(request, models[self.model], clock, self.step, self.origin, self.restarted)
         era.rename = self.rename
@@ -257,11 +261,12 @@ class _Timeline(_Stored):
         models = [model.restored() for model in self.models]
         clock = Clock(tuple((since, Units(**units)) for since, units in self.paces))
         eras: list[Era] = []
+        plans: dict[str, Plan] = {}
         for era in self.eras:
-            eras.append(era.restored_with(models, eras[-1].clock if eras else clock))
+            eras.append(era.restored_with(models, eras[-1].clock if eras else clock, plans))
         for old, new in itertools.pairwise(eras):
             new.thawed = thaws_after(old, new)
-        timeline = Timeline(eras, self.given.restored(), self.step, self.horizon, self.merged)
+        timeline = Timeline(eras, self.given.restored(plans), self.step, self.horizon, self.merged)
         timeline.plateau, timeline.cuts = PlateauState(*self.plateau), self.cuts
         timeline.on_load = OnLoad(**self.on_load) if self.on_load else None
         return timeline

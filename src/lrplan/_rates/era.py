@@ -87,7 +87,8 @@ class Era:
 
     def frame(self, begin: int, absolute: bool = False) -> Frame:
         total = self.drawn_to or self.request.total
-        return replace(Frame.of_run(self.clock, total, begin), absolute=absolute)
+        frame = Frame.of_run(self.clock, total, begin)
+        return replace(frame, absolute=True) if absolute else frame
 
     def rate_curve(self, schedule: GroupSchedule) -> Curve:
         settings = schedule.settings

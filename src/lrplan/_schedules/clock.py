@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -43,7 +42,7 @@ class Units(Record):
 
 
 def nearest_update(steps: Fraction) -> int:
-    return math.floor(steps + Fraction(1, 2))
+    return (2 * steps.numerator + steps.denominator) // (2 * steps.denominator)
 
 
 class _Stretch(NamedTuple):
@@ -185,7 +184,7 @@ class Frame:
     def concrete(self, span: Span) -> Span:
         """The span in a unit that the clock knows."""
         if span.unit != PERCENT:
-            return Span(span.amount * self.stretch, span.unit)
+            return span if self.stretch == 1 else Span(span.amount * self.stretch, span.unit)
         if self.whole is None:
             raise PlanError(
                 f"{quote(str(span))} is a share of total, which is not given", GIVE_TOTAL
@@ -198,6 +197,8 @@ class Frame:
 
     def after(self, step: int, span: Span) -> int:
         span = self.concrete(span)
+        if span.unit == UPDATES:
+            return step + nearest_update(span.amount)
         return self.clock.step_at(span.unit, self.clock.consumed(span.unit, step) + span.amount)
 
     def before(self, step: int, span: Span) -> int:
