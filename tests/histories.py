@@ -76,7 +76,9 @@ class Draw(random.Random):
             return {name: {"length": "3 epochs", "of": parts}}
         if kind == "piecewise":
             values = self.one([1, 0.3, 0.1], [0.5, 1, 0.2])
-            return {"piecewise": {**length, "boundaries": ["1 epochs", "6 epochs"], "values": values}}
+            return {
+                "piecewise": {**length, "boundaries": ["1 epochs", "6 epochs"], "values": values}
+            }
         return self.formula(**length)
 
     def schedule(self):
@@ -89,7 +91,9 @@ class Draw(random.Random):
         late = self.one("10 epochs", "10 epochs" if self.world == "epochs" else "60%")
         thaw = self.one(self.length(), "4 epochs", "18 epochs", late)
         peak = self.one({"lr_mult": 1}, {"lr_mult": 0.5}, {"lr_mult": 0.5}, {"lr": 1})
-        freezing = self.one({}, {}, {"frozen": True}, {"frozen_until": thaw}, {"frozen_after": late})
+        freezing = self.one(
+            {}, {}, {"frozen": True}, {"frozen_until": thaw}, {"frozen_after": late}
+        )
         own = {"schedule": self.schedule()} if self.random() < 0.3 else {}
         return {"match": match, **peak, **freezing, **own}
 
@@ -99,8 +103,12 @@ class Draw(random.Random):
             "lr": lambda: self.one(1, 1, 2),
             "schedule": self.schedule,
             "rules": lambda: [self.rule(m) for m in ("stem", "blocks.0") if self.random() < 0.6],
-            "thaw": lambda: self.one(None, None, None, {"every": "1 epochs", "warmup": self.one(0, "2 epochs")}),
-            "plateau": lambda: self.one(None, *({**plateau, "against": a} for a in ("best", "best", "last"))),
+            "thaw": lambda: self.one(
+                None, None, None, {"every": "1 epochs", "warmup": self.one(0, "2 epochs")}
+            ),
+            "plateau": lambda: self.one(
+                None, *({**plateau, "against": a} for a in ("best", "best", "last"))
+            ),
             "on_change": lambda: self.one("follow", "continue", "continue", "restart"),
             "blend": lambda: 0 if self.world == "epochs" else self.one(0, 0, 6),
         }
@@ -111,13 +119,18 @@ class Draw(random.Random):
     def edit(self, plan):
         """Some keys drawn anew. One that differs in lengths alone might have the same rates."""
         keys = self.keys()
-        edited = {**plan, **{key: keys[key]() for key in self.sample(list(keys), self.one(1, 2, 3))}}
+        edited = {
+            **plan,
+            **{key: keys[key]() for key in self.sample(list(keys), self.one(1, 2, 3))},
+        }
         same_shape = outline(content(edited)) == outline(content(plan))
         return {**edited, **content(plan)} if same_shape else edited
 
 
 def outline(value, key=None):
-    if key in ("length", "every", "warmup", "frozen_until", "frozen_after") and not isinstance(value, dict):
+    if key in ("length", "every", "warmup", "frozen_until", "frozen_after") and not isinstance(
+        value, dict
+    ):
         return None
     if isinstance(value, dict):
         return {key: outline(each, key) for key, each in value.items()}
@@ -134,7 +147,9 @@ def selected(match):
 
 
 def near(found, wanted):
-    return all(math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-15) for a, b in zip(found, wanted, strict=True))
+    return all(
+        math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-15) for a, b in zip(found, wanted, strict=True)
+    )
 
 
 class History:
@@ -201,7 +216,10 @@ class History:
             if self.run:
                 ahead = self.horizon()
                 assert self.run.total - self.run.step == self.model.end - self.model.now
-                found, wanted = self.rates(*ahead), [self.model.rate(n, k) for k in ahead for n in DEPTHS]
+                found, wanted = (
+                    self.rates(*ahead),
+                    [self.model.rate(n, k) for k in ahead for n in DEPTHS],
+                )
                 assert near(found, wanted), (ahead, found, wanted)
                 self.tally["rates"] += len(found)
         return taken
@@ -217,23 +235,40 @@ class History:
         factor, match, ahead = self.draw.one(0.1, 0.5, 3), self.draw.choice(MATCHES), self.horizon()
         factors = [factor if name in selected(match) else 1 for _ in ahead for name in DEPTHS]
         wanted = [rate * each for rate, each in zip(self.rates(*ahead), factors, strict=True)]
-        self.attempt("scale", (factor, match), lambda: self.run.scale(factor, match), lambda m: m.scale(factor, selected(match)))
+        self.attempt(
+            "scale",
+            (factor, match),
+            lambda: self.run.scale(factor, match),
+            lambda m: m.scale(factor, selected(match)),
+        )
         assert near(self.rates(*ahead), wanted)
 
     def set_lr(self):
         value, match = self.draw.one(0.013, 0.37, 1.7), self.draw.choice(MATCHES)
-        if self.attempt("set_lr", (value, match), lambda: self.run.set_lr(value, match), lambda m: m.set_lr(value, selected(match))):
+        if self.attempt(
+            "set_lr",
+            (value, match),
+            lambda: self.run.set_lr(value, match),
+            lambda m: m.set_lr(value, selected(match)),
+        ):
             assert near([max(map(self.run.lr, selected(match)))], [value])
 
     def observe(self):
         for metric in self.draw.choices([1, 2, 3], k=3 if self.plan["plateau"] else 1):
-            self.attempt("observe", metric, lambda x=metric: self.run.observe(x), lambda m, x=metric: m.observe(x))
+            self.attempt(
+                "observe",
+                metric,
+                lambda x=metric: self.run.observe(x),
+                lambda m, x=metric: m.observe(x),
+            )
 
     def call_change(self, move, plan=None, total=None, epoch=None):
         taken = self.attempt(
             move,
             (plan, total, epoch),
-            lambda: self.run.change(plan and loaded(json.dumps(plan)), total, updates_per_epoch=epoch),
+            lambda: self.run.change(
+                plan and loaded(json.dumps(plan)), total, updates_per_epoch=epoch
+            ),
             lambda model: model.change(plan, total, epoch),
         )
         if taken:
@@ -249,7 +284,9 @@ class History:
             if self.run.history and self.run.history[-1].get("on_change") == "continue":
                 frozen = [f"{r['match']}.w" for r in self.plan["rules"] if r.get("frozen")]
                 for name, was, now in zip(DEPTHS, had, self.rates(0), strict=True):
-                    assert not was or near([now], [was]) or name in frozen or self.never_trains(name)
+                    assert (
+                        not was or near([now], [was]) or name in frozen or self.never_trains(name)
+                    )
 
     def never_trains(self, name):
         return "for the whole run" in self.run.explain(name)
@@ -265,7 +302,11 @@ class History:
                 return
         else:
             total = self.run.total
-            total = f"{total // 4} epochs" if self.draw.world == "fixed" and self.draw.one(0, 1) else total
+            total = (
+                f"{total // 4} epochs"
+                if self.draw.world == "fixed" and self.draw.one(0, 1)
+                else total
+            )
         before = self.rates(*ahead)
         assert self.call_change("same", plan, total)
         assert self.rates(*ahead) == before
@@ -288,7 +329,9 @@ class History:
                 assert 0 in (*was, *now) or abs(now[0] - was[1]) <= 4 * move + 1e-12, (was, now)
 
     def restart_script(self, move, given):
-        if taken := self.attempt(move, given, lambda: self.reload(*given), lambda m: m.resume(*given)):
+        if taken := self.attempt(
+            move, given, lambda: self.reload(*given), lambda m: m.resume(*given)
+        ):
             self.took(given)
         return taken
 
@@ -297,7 +340,11 @@ class History:
             self.plan, self.epoch = self.model.plan, self.model.epoch
         else:
             self.plan = next(
-                {**plan, "on_change": self.run.plan.on_change, "blend": int(self.run.plan.blend.amount)}
+                {
+                    **plan,
+                    "on_change": self.run.plan.on_change,
+                    "blend": int(self.run.plan.blend.amount),
+                }
                 for plan in (given[0], self.plan)
                 if lrplan.load(content(plan)) == self.run.plan.replace(on_change=None, blend=None)
             )
@@ -306,7 +353,14 @@ class History:
     def resume(self):
         plan, total, epoch = self.given
         plan = self.draw.one(plan, self.draw.edit(self.plan))
-        self.restart_script("resume", (plan, self.draw.one(total, self.draw.total()), self.draw.one(epoch, self.draw.epoch())))
+        self.restart_script(
+            "resume",
+            (
+                plan,
+                self.draw.one(total, self.draw.total()),
+                self.draw.one(epoch, self.draw.epoch()),
+            ),
+        )
 
     def preempt(self):
         before = self.run.state_dict()
@@ -350,7 +404,9 @@ def play(seed, tally, kind=History):
         except Unsure:
             tally["cut short"] += 1
         except Exception as error:
-            raise AssertionError("\n".join(map(str, [f"seed {seed}", *history.log, repr(error)]))) from error
+            raise AssertionError(
+                "\n".join(map(str, [f"seed {seed}", *history.log, repr(error)]))
+            ) from error
     return history
 
 
@@ -362,7 +418,12 @@ if __name__ == "__main__":
             play(seed, tally)
         except AssertionError as violation:
             failed.append(seed)
-            print(violation if count == 1 else f"seed {seed}: {str(violation).splitlines()[-1][:150]}", flush=True)
+            print(
+                violation
+                if count == 1
+                else f"seed {seed}: {str(violation).splitlines()[-1][:150]}",
+                flush=True,
+            )
         if (seed + 1) % 1000 == 0:
             print(f"up to seed {seed:,}: {len(failed)} failed", flush=True)
     for move in sorted({key[0] for key in tally if isinstance(key, tuple)}):

@@ -153,7 +153,9 @@ class Manual:
         size = functools.partial(updates, epoch=self.epoch, whole=self.end)
         rule = next((r for r in self.plan["rules"] if name == f"{r['match']}.w"), {})
         gradual = None if {"frozen", "frozen_until"} & rule.keys() else self.plan["thaw"]
-        thaw = DEPTHS[name] * size(gradual["every"]) if gradual else size(rule.get("frozen_until", 0))
+        thaw = (
+            DEPTHS[name] * size(gradual["every"]) if gradual else size(rule.get("frozen_until", 0))
+        )
         stop = size(rule["frozen_after"]) if "frozen_after" in rule else math.inf
         return SimpleNamespace(
             peak=rule.get("lr", self.plan["lr"] * rule.get("lr_mult", 1)),
@@ -161,7 +163,7 @@ class Manual:
             thaw=math.inf if rule.get("frozen") or stop <= thaw else thaw,
             stop=stop,
             rise=size(gradual["warmup"]) if gradual else 0,
-            **{"thawed": 0, "factor": 1, "cuts": 1, "scale": 1, "blend_from": None, "held": False},
+            thawed=0, factor=1, cuts=1, scale=1, blend_from=None, held=False,
         )
 
     def draw(self, layer):
@@ -294,13 +296,14 @@ class Manual:
         alike = respelled(content(plan), epoch) == respelled(content(old.plan), epoch)
         if same_end and not restarts and epoch == old.epoch and alike:
             if same_plan or not any(layer.held for layer in self.layers.values()):
-                return
+                return None
             raise Unsure
         if same_end and not restarts and same_plan and mode != "restart":
             trial = self.clone()
             try:
                 trial.hand_over(old, mode if mode == "continue" else None)
-                return vars(self).update(vars(trial))
+                vars(self).update(vars(trial))
+                return
             except Refused:
                 mode = None
         self.restarted = mode == "restart" or (old.restarted and same_plan)
@@ -320,7 +323,9 @@ class Manual:
                     raise Refused
             thawed = max(was.thawed, was.thaw, was.start if was.own else 0)
             moves_with_the_plan = thawed == was.thaw and 0 < layer.thaw < math.inf
-            layer.thawed = self.now if not self.trains(was) else 0 if moves_with_the_plan else thawed
+            layer.thawed = (
+                self.now if not self.trains(was) else 0 if moves_with_the_plan else thawed
+            )
             self.draw(layer)
             same_peak = math.isclose(layer.peak, was.peak, rel_tol=1e-12)
             if same_peak:

@@ -97,7 +97,11 @@ def test_a_batch_size_may_change_during_a_warmup_under_continue():
         {"repeat": {"phases": {"cosine": 1000}}},
         {"repeat": {"phases": {"cosine": 1000}, "stretch": 2}},
         {"piecewise": {"boundaries": [10**7], "values": [0.01, 1]}},
-        {"product": {"of": [[{"hold": {"length": 1000, "start": 0.01}}, {"linear": {"to": 4}}], "linear"]}},
+        {
+            "product": {
+                "of": [[{"hold": {"length": 1000, "start": 0.01}}, {"linear": {"to": 4}}], "linear"]
+            }
+        },
     ],
 )
 def test_set_lr_in_a_trough_is_refused_however_far_off_the_peak_is(schedule):
@@ -156,7 +160,9 @@ def test_each_live_change_outlasts_a_resume_that_gives_something_else():
     run = at(50, plan, None, samples_per_update=8)
     run.change(plan.replace(lr=3, total=200), samples_per_update=16)
     assert resumed(run, plan, None, samples_per_update=4).lr("head") == close(2.25)
-    assert resumed(run, plan.replace(total=500), None, samples_per_update=8).lr("head") == close(2.7)
+    assert resumed(run, plan.replace(total=500), None, samples_per_update=8).lr("head") == close(
+        2.7
+    )
     edited = resumed(run, plan.replace(lr=2), None, samples_per_update=8)
     assert edited.history[-1]["changes"] == ["lr: 3 -> 2"]
     edited.change(edited.plan.replace(lr=4))
@@ -214,7 +220,25 @@ def test_a_ramp_of_batch_sizes_takes_room_in_proportion():
     assert sizes[1] < 10 * sizes[0]
 
 
-JUNK = [None, True, -1, 0, 1, 7, 10**30, 1e308, 1e-320, float("nan"), "", "x", [], [[]], {}, {"a": 1}]
+COUNT = 150
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    7,
+    10**30,
+    1e308,
+    1e-320,
+    float("nan"),
+    "",
+    "x",
+    [],
+    [[]],
+    {},
+    {"a": 1},
+]
 
 
 def places(value):
@@ -248,7 +272,7 @@ def fuzz(state, run, count, seed=0):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_damaged_state_is_refused_and_changes_nothing(version, count=150):
+def test_a_damaged_state_is_refused_and_changes_nothing(version):
     fixture = json.loads((ROOT / "tests/fixtures/run-v1.json").read_text())
     run = Run(ROOT / "tests/fixtures/plan-v1.yaml", fixture["shapes"], samples_per_update=8)
     state = fixture["state"]
@@ -259,4 +283,4 @@ def test_a_damaged_state_is_refused_and_changes_nothing(version, count=150):
             run = Run(plan, fixture["shapes"], samples_per_update=8)
             run.load_state_dict(state)
             state = saved(run)
-        assert fuzz(state, run, count) > count * 0.6
+        assert fuzz(state, run, COUNT) > COUNT * 0.6
