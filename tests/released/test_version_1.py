@@ -194,3 +194,31 @@ def test_the_state_of_an_attached_torch_optimizer():
     expected = EXPECTED["torch-attached"]
     assert_weights(scripted.torch_train(model, optimizer, range(3, 8)), expected, "torch")
     assert_told(scripted.told_by(optimizer.run), expected)
+
+
+CORRECTED = json.loads((FILES / "since-corrected.json").read_text())
+
+
+@pytest.mark.parametrize("case", CORRECTED)
+def test_rates_that_today_would_be_others_replay_as_they_were_applied(case):
+    (plan, total, epoch), state = CORRECTED[case]["given"], CORRECTED[case]["state"]
+    shapes = {name: shape for name, shape, *_ in state["models"][0]["params"]}
+    for _ in range(2):
+        run = lrplan.Run(plan, shapes, total, updates_per_epoch=epoch)
+        run.load_state_dict(state)
+        state = run.state_dict()
+        for name, rates in CORRECTED[case]["rates"].items():
+            assert [run.lr(name, step) for step in range(len(rates))] == close(rates, 1e-14)
+
+
+def test_the_next_change_corrects_the_level_that_a_finished_phase_handed_on():
+    case = CORRECTED["finished repeat"]
+    plan, total, epoch = case["given"]
+    shapes = {name: shape for name, shape, *_ in case["state"]["models"][0]["params"]}
+    run = lrplan.Run(plan, shapes, total, updates_per_epoch=epoch)
+    run.load_state_dict(case["state"])
+    run.change(total="20 epochs")
+    assert (run.lr("head", run.step - 1), run.lr("head")) == close(
+        (case["rates"]["head.w"][-1], 0.1)
+    )
+    assert run.lr("head", run.step - 1) != close(0.1)

@@ -34,7 +34,7 @@ class Training(histories.History):
         self.params, self.optimizer, self.run = params, optimizer, optimizer.run
 
     def advance(self, count):
-        for ahead in range(count):
+        for ahead in range(-count, 0):  # the model has made these updates already
             for name, param in self.params.items():
                 param.data.zero_()
                 param.grad = torch.ones_like(param)
