@@ -61,16 +61,21 @@ class Draw(random.Random):
             keys["start"] = self.one(0.5, 1)
         return {name: keys}
 
+    def in_a_cycle(self, length):
+        """Where a warmup is cut short depends on the size at the time, which the model forgets."""
+        phase = self.formula(length=length)
+        return self.in_a_cycle(length) if self.world == "epochs" and "warmup" in phase else phase
+
     def phase(self, last=False):
         length = {} if last else {"length": self.length()}
         kind = self.one("formula", "formula", "formula", "repeat", "combined", "piecewise")
         if kind == "repeat":
             unit = self.length(False)
-            cycle = [self.formula(length=unit) for _ in range(self.one(1, 1, 2))]
+            cycle = [self.in_a_cycle(unit) for _ in range(self.one(1, 1, 2))]
             keys = {"phases": cycle, "stretch": self.one(1, 1, 2), "shrink": self.one(1, 0.5)}
             return {"repeat": keys | self.one(length, {"times": 2})}
         if kind == "combined" and not last:
-            inner = {"phases": [self.formula(length=self.length(False))], "stretch": 1, "shrink": 1}
+            inner = {"phases": [self.in_a_cycle(self.length(False))], "stretch": 1, "shrink": 1}
             parts = [[self.formula()], [self.one({"repeat": inner}, {"hold": {"start": 0.3}})]]
             name = self.one("product", "plus", "maximum", "minimum")
             return {name: {"length": "3 epochs", "of": parts}}

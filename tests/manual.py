@@ -163,7 +163,12 @@ class Manual:
             thaw=math.inf if rule.get("frozen") or stop <= thaw else thaw,
             stop=stop,
             rise=size(gradual["warmup"]) if gradual else 0,
-            thawed=0, factor=1, cuts=1, scale=1, blend_from=None, held=False,
+            thawed=0,
+            factor=1,
+            cuts=1,
+            scale=1,
+            blend_from=None,
+            held=False,
         )
 
     def draw(self, layer):
@@ -287,7 +292,7 @@ class Manual:
         self.plan, self.total = plan, total
         if self.end < self.now:
             raise Refused
-        peaks = {name: layer.peak for name, layer in old.layers.items()}
+        peaks = {name: layer.peak * old.trains(layer) for name, layer in old.layers.items()}
         self.peaks_before = [*self.peaks_before, (old.now, peaks)]
         if not (plan["plateau"] and old.plan["plateau"]) or (
             plan["plateau"]["against"] != old.plan["plateau"]["against"]
@@ -296,7 +301,7 @@ class Manual:
         alike = respelled(content(plan), epoch) == respelled(content(old.plan), epoch)
         if same_end and not restarts and epoch == old.epoch and alike:
             if same_plan or not any(layer.held for layer in self.layers.values()):
-                return None
+                return
             raise Unsure
         if same_end and not restarts and same_plan and mode != "restart":
             trial = self.clone()

@@ -36,7 +36,7 @@ def ahead(run, count=30):
 
 def test_generated_histories_go_as_the_manual_says():
     tally = Counter()
-    for seed in range(120):
+    for seed in (*range(120), 3672):
         histories.play(seed, tally)
     assert tally["cut short"] < 5
     for move in ("change", "set_lr", "resume", "watch"):
@@ -83,6 +83,16 @@ def test_where_units_meet_a_new_batch_size_is_blended_in():
         run = resumed(run, plan, "10 epochs", updates_per_epoch=200)
     steady = at(0, plan, "10 epochs", updates_per_epoch=200)
     assert (run.lr("head"), run.lr("head", 500)) == close((0.75, steady.lr("head", 900)))
+
+
+def test_curves_that_move_against_each_other_keep_their_position_without_a_blend():
+    falls = {"cosine": {"length": "0.5 epochs", "to": 0.5}}
+    plan = Plan(
+        lr=1, schedule={"product": {"of": [{"warmup": "2 epochs"}, {"repeat": {"phases": falls}}]}}
+    )
+    run = at(3, plan, "9 epochs", updates_per_epoch=4)
+    run.change(updates_per_epoch=8)
+    assert ahead(run) == ahead(at(6, plan, "9 epochs", updates_per_epoch=8))
 
 
 def test_a_batch_size_may_change_during_a_warmup_under_continue():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lrplan._history.handover import former_names
 from lrplan._rates.era import Era
 from lrplan._rates.groups import Group
-from lrplan._schedules.curves import Curve, Pieces
+from lrplan._schedules.curves import Combined, Curve, Pieces
 from lrplan._schedules.function import checked_value
 
 BRIDGE = 100  # updates
@@ -65,7 +65,17 @@ def bridge(old: Era, new: Era) -> None:
 def _jumps(before: Curve, after: Curve, step: int) -> bool:
     """Whether they differ by more than one update, of either size, accounts for."""
     near = [[checked_value(c, step + offset) for offset in (-1, 0, 1)] for c in (before, after)]
-    return not any(
+    if any(
         min(values) * (1 - 1e-9) <= other[1] <= max(values) * (1 + 1e-9)
         for values, other in (near, near[::-1])
-    )
+    ):
+        return False
+    # One factor may rise while another falls, and hide how far one update goes.
+    old, new = _parts(before, step), _parts(after, step)
+    return not 1 < len(old) == len(new) or any(map(_jumps, old, new, [step] * len(old)))
+
+
+def _parts(curve: Curve, step: int) -> tuple[Curve, ...]:
+    if isinstance(curve, Pieces):
+        return _parts(next(piece for _, end, piece in curve.spans() if step < end), step)
+    return curve.curves if isinstance(curve, Combined) else (curve,)

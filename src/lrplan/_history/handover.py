@@ -162,11 +162,13 @@ class Handover:
     def _scales(self) -> dict[tuple[int, int], tuple[float, str]]:
         """For each curve, its scale and a parameter that has it."""
         scales: dict[tuple[int, int], tuple[float, str]] = {}
-        resolutions = self._new.resolutions
-        for name in {(id(resolutions[n]), self.past(n)): n for n in self._former}.values():
-            schedule = self._unscaled(name)
-            was = self._old.group_of(self._former[name])
-            if schedule.settings.peak and (scale := self._own_scale(name, was, schedule)):
+        known: dict[object, tuple[GroupSchedule, float | None]] = {}
+        for name, was in self._former.items():
+            if (alike := (id(self._new.resolutions[name]), self.past(name))) not in known:
+                schedule = self._unscaled(name)
+                known[alike] = schedule, self._own_scale(name, self._old.group_of(was), schedule)
+            schedule, scale = known[alike]
+            if schedule.settings.peak and scale:
                 key = (schedule.settings.schedule_rule, schedule.start)
                 first, other = scales.setdefault(key, (scale, name))
                 if self._mode and not math.isclose(first, scale, rel_tol=1e-9):
@@ -193,7 +195,9 @@ class Handover:
         for pair in self._bent:
             names = [self._former[name] for name in pair]
             if blended_from and all(name in blended_from.index_of for name in names):
-                had, has = ([e.group_of(n).peak for n in names] for e in (blended_from, self._old))
+                then = map(blended_from.group_of, names)
+                had = [0.0 if group.frozen(self._old.blend[0]) else group.peak for group in then]
+                has = [self._old.group_of(name).peak for name in names]
                 if not _equal(had[0] * has[1], had[1] * has[0]):
                     raise _refusal(
                         f"the ratio of {some(pair)} is being blended until update "
