@@ -16,7 +16,9 @@ import lrplan.torch
 from lrplan.torch._checkpoints.sharded import load_sharded
 from lrplan.torch._optimizer import binding_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled|TypedStorage is deprecated"
+)
 
 
 def layers(**rows):

@@ -175,7 +175,7 @@ def test_state_in_groups_is_loaded_though_it_has_long_stood_still(source):
     assert (resumed.param_groups[0]["mode"], moves(params, resumed)) == ("eval", {"a": 1 / 4})
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled|TypedStorage is deprecated")
 @pytest.mark.parametrize("steps", [0, 3])
 def test_the_step_of_zeros_before_a_distributed_checkpoint_counts_in_no_group(tmp_path, steps):
     def bound():
