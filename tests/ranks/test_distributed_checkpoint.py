@@ -120,3 +120,29 @@ def test_and_refused_if_it_has_no_count(tmp_path, momentum, rate):
     save(model, stock, tmp_path)
     with refused("step="):
         load(*bound(Plan(optimizer={"sgd": {"momentum": momentum}}, lr=0.01)), tmp_path)
+
+
+def test_ten_times_the_parameters_take_at_most_twelve_times_the_bytes(tmp_path):
+    def size(count):
+        model = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(count))
+        optimizer = lrplan.torch.optimizer(model, {"optimizer": "sgd", "lr": 1})
+        save(model, optimizer, folder := tmp_path / str(count))
+        return sum(path.stat().st_size for path in folder.iterdir())
+
+    assert size(50) < 12 * size(5)
+
+
+def test_a_flattened_checkpoint_keeps_its_history_when_its_first_layers_are_gone(tmp_path):
+    plan = Plan(lr=0.01, rules=[{"kind": "bias", "lr_mult": 2}])
+    old, model = bound(plan), Net()
+    old[1].run.scale(0.5)
+    train(*old, range(3))
+    save(*old, tmp_path)
+    [found] = lrplan.tools.inspect(tmp_path)
+    model.stem.requires_grad_(False)
+    with one_warning("stem"):
+        load(model, optimizer := lrplan.torch.optimizer(model, plan), tmp_path)
+    assert (optimizer.run.step, found.step, optimizer.run.lr("head.bias")) == (3, 3, 0.01)
+    model.requires_grad_(False).blocks[0].norm.requires_grad_(True)
+    with refused("did not arrive", "whole model"):
+        load(model, lrplan.torch.optimizer(model, {"lr": 0.01}), tmp_path)

@@ -134,7 +134,7 @@ def _in_folder(folder: Path) -> Iterator[Checkpoint]:
 
 def _in_distributed(folder: Path) -> Iterator[Checkpoint]:
     records = distributed_values(folder, (".lrplan",))
-    for text, key in {text: key for key, text in records.items()}.items():
+    for text, key in {text: key for key, text in records.items() if text[0] == "{"}.items():
         yield _of_record(key.partition("param_groups")[0].rstrip("."), text)
     if not records:
         values = distributed_values(folder, (".lr", ".step"))

@@ -12,7 +12,7 @@ from lrplan._checkpoints.state import check_version, damaged, misfit, restore
 from lrplan._errors import PlanError, quote, some
 from lrplan._parameters.param import without_wrappers
 from lrplan._run import Change, Era, Run, announce, controller_of
-from lrplan.torch._checkpoints import placeholders, running, stock
+from lrplan.torch._checkpoints import flattened, placeholders, running, stock
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checkpoints.forms import FORMS_KEY, check_count, check_forms
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY, PLACEHOLDER, is_real
@@ -38,6 +38,7 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
     names = _names_of(loader, controller.era, saved, groups)
     states = _states_by_name(saved, names)
     own = functools.partial(record_of, loader, run)
+    groups = flattened.with_records(groups, own)
     record = _find_record(own, saved, groups)
     if record and NAMES_KEY not in saved and _is_stock_in_disguise(loader, own(), groups, states):
         # Which of the groups' rates are the checkpoint's cannot be told.

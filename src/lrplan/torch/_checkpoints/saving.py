@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lrplan._run import Run, controller_of
-from lrplan.torch._checkpoints import placeholders, running
+from lrplan.torch._checkpoints import flattened, placeholders, running
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checkpoints.forms import FORMS_KEY, forms_in
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY, PLACEHOLDER, is_real
@@ -36,6 +36,7 @@ def save(saver: Checkpointer, run: Run) -> dict[str, Any]:
         group[RUN_KEY] = record
         if isinstance(group["lr"], Tensor):
             group["lr"] = group["lr"].clone()
+    saved["param_groups"] = flattened.thinned(saved["param_groups"], record)
     return {**saved, NAMES_KEY: names, FORMS_KEY: forms_in(saved, running.keys_to_save(saver))}
 
 
