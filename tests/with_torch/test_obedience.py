@@ -89,12 +89,11 @@ def test_a_class_is_refused_for_just_those_plans_that_it_would_disobey(kind, nee
 
 
 @pytest.mark.parametrize(("kind", "match"), [(Highest, "b"), (Late, None), (NoMoreGroups, "b")])
-def test_an_adjustment_that_it_would_disobey_moves_no_weight(kind, match):
+def test_an_adjustment_that_it_would_disobey_is_refused(kind, match):
     optimizer = lrplan.torch.attach(kind((params := ones("a", "b")).values()), params, {})
     with refused(kind.__name__):
         optimizer.run.scale(2, match)
-        moves(params, optimizer)
-    assert [param.item() for param in params.values()] == [1, 1]
+    assert (optimizer.run.history, moves(params, optimizer)) == ([], {"a": 1, "b": 1})
 
 
 def test_groups_that_the_user_built_serve_a_class_that_takes_no_others():

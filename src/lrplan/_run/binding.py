@@ -1,5 +1,7 @@
 """What a run asks of the framework that carries it out."""
 
+from collections.abc import Mapping
+
 from lrplan._rates.era import Era
 
 
@@ -8,6 +10,9 @@ class Binding:
 
     def check(self, era: Era) -> None:
         """Raise if the framework cannot obey this era."""
+
+    def check_adjustment(self, era: Era, factors: Mapping[int, float]) -> None:
+        """Raise if it cannot obey the era once these groups' rates are multiplied so."""
 
     def read_step(self) -> int | None:
         """The count of updates, if the framework keeps it."""

@@ -181,6 +181,8 @@ class Controller:
                     "the adjustments would multiply to less than 1e-100 or more than 1e100",
                     "`scale` compounds. To give a rate outright, use `set_lr`.",
                 )
+        factors = dict.fromkeys(era.selection(adjustment.match), adjustment.factor)
+        self.binding.check_adjustment(era, factors)
         self._timeline.eras[-1] = era
         self._timeline.adjust(adjustment)
         self.binding.apply()

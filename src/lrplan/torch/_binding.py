@@ -15,7 +15,7 @@ from lrplan.torch._checks import (
     check_plan_suits,
 )
 from lrplan.torch._lookout import Lookout
-from lrplan.torch._obedience import check_obeys, check_rates
+from lrplan.torch._obedience import check_obeys, check_rates, steps_across
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules
@@ -83,6 +83,9 @@ class TorchBinding(Binding):
         check_plan_suits(self.stepper.stock, self.groups, era)
         check_obeys(self.conduct, self.groups, era)
         self.freezer.check(era)
+
+    def check_adjustment(self, era: Era, factors: Mapping[int, float]) -> None:
+        check_rates(self.conduct, self.groups, era, steps_across(era), factors)
 
     def read_step(self) -> int | None:
         return self._began + 1 if self._under_way else None

@@ -1,7 +1,7 @@
 """Refusing a plan that asks more of an optimizer's class than it was found to do."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from lrplan._errors import PlanError
 from lrplan._run import Era
@@ -19,13 +19,19 @@ def check_obeys(conduct: Conduct, groups: ParamGroups, era: Era) -> None:
             "Build it with one group, not empty, for each set of parameters that the plan treats "
             "alike. It goes with neither freezing nor trust.",
         )
-    check_rates(conduct, groups, era, _steps_across(era))
+    check_rates(conduct, groups, era, steps_across(era))
 
 
-def check_rates(conduct: Conduct, groups: ParamGroups, era: Era, steps: Iterable[int]) -> None:
+def check_rates(
+    conduct: Conduct,
+    groups: ParamGroups,
+    era: Era,
+    steps: Iterable[int],
+    factors: Mapping[int, float] = {},
+) -> None:
     if conduct.follows_schedule and conduct.rates_by_group:
         return
-    moves, differ = _what_rates_do(era, steps)
+    moves, differ = _what_rates_do(era, steps, factors)
     kind = type(groups.optimizer).__name__
     if moves and not conduct.follows_schedule:
         raise PlanError(
@@ -42,7 +48,7 @@ def check_rates(conduct: Conduct, groups: ParamGroups, era: Era, steps: Iterable
 
 def asks_anything(groups: ParamGroups, era: Era) -> bool:
     """Whether the plan would have the optimizer do other than it does alone."""
-    return _regroups(groups, era) or _what_rates_do(era, _steps_across(era))[0]
+    return _regroups(groups, era) or _what_rates_do(era, steps_across(era), {})[0]
 
 
 def _regroups(groups: ParamGroups, era: Era) -> bool:
@@ -53,22 +59,24 @@ def _regroups(groups: ParamGroups, era: Era) -> bool:
     )
 
 
-def _what_rates_do(era: Era, steps: Iterable[int]) -> tuple[bool, bool]:
+def _what_rates_do(
+    era: Era, steps: Iterable[int], factors: Mapping[int, float]
+) -> tuple[bool, bool]:
     """Whether any leaves the rate that its group was built with, and whether they differ."""
     trust = any(group.trust for group in era.groups)
     moves, differ = trust or bool(era.request.plan.plateau), trust
     own = [{era.model.rates.get(name, math.nan) for name in group.names} for group in era.groups]
     for step in steps:
-        rates = era.next_rates(step)
+        rates = [rate * factors.get(at, 1) for at, rate in enumerate(era.next_rates(step))]
         training = [at for at, group in enumerate(era.groups) if not group.frozen(step)]
         moves |= any(own[at] != {rates[at]} for at in training)
         differ |= len({rates[at] for at in training}) > 1
     return moves, differ
 
 
-def _steps_across(era: Era) -> list[int]:
+def steps_across(era: Era) -> Iterator[int]:
     """A sample. What it misses is caught at the update itself."""
     end = max(era.total or _FAR, era.step + 1)
     powers = (era.step + 2**power - 1 for power in range(25))
     turns = (turn for group in era.groups for turn in group.turns)
-    return [step for step in (*powers, *turns, end - 1) if era.step <= step < end]
+    yield from (step for step in (*powers, *turns, end - 1) if era.step <= step < end)
