@@ -1,5 +1,6 @@
 import copy
 import json
+import sys
 
 import pytest
 from helpers import blocks, close, one_warning, refused, saved, shapes
@@ -283,3 +284,19 @@ def test_endless_adjustments_keep_the_state_bounded_and_recent_rates_exact():
         assert each.history[0]["kind"] == "merged"
         with refused("merged"):
             each.lr("head.w", 10)
+
+
+def test_an_adjustment_that_interrupts_the_working_out_of_rates_is_not_lost():
+    """As a signal handler's does."""
+    run, done = Run({"lr": 1}, {"w": ()}), []
+
+    def handler(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "_terms" and not done:
+            done.append(run.scale(0.5))
+
+    sys.setprofile(handler)
+    try:
+        run.rates()
+    finally:
+        sys.setprofile(None)
+    assert run.rates() == {"default": 0.5}

@@ -26,6 +26,7 @@ from lrplan._schedules.maths import SCALAR
 from lrplan._schedules.phase import Phases
 
 Match = tuple[str, ...] | None
+_Terms = tuple[list[Curve], list[int], list[float], float]
 
 
 class Adjustment(NamedTuple):
@@ -56,6 +57,8 @@ class Era:
     def __post_init__(self) -> None:
         self._selections: dict[Match, frozenset[int]] = {}
         self._whole: set[Match] = set()
+        self._adjusted = 0
+        self._kept: tuple[int, _Terms] | None = None
         self._rate_curves: dict[tuple[int, int, int | None], Curve] = {}
         self._decay_curves: dict[int, Curve] = {}
 
@@ -203,7 +206,10 @@ class Era:
 
     def next_rates(self, step: int) -> list[float]:
         """Every group's `rate` at the present step, with each distinct curve evaluated once."""
-        curves, slots, scales, all_train = self._terms
+        # By a count taken beforehand, as a signal handler may adjust while they are worked out.
+        if self._kept is None or self._kept[0] != self._adjusted:
+            self._kept = self._adjusted, self._terms()
+        curves, slots, scales, all_train = self._kept[1]
         if step < sum(self.blend):
             return [self.rate(index, step) for index in range(len(self.groups))]
         if len(curves) == 1:
@@ -218,8 +224,7 @@ class Era:
             ]
         return rates
 
-    @functools.cached_property
-    def _terms(self) -> tuple[list[Curve], list[int], list[float], float]:
+    def _terms(self) -> _Terms:
         """The distinct curves, each group's place among them and its scale, and when all train."""
         schedules = [group.schedule for group in self.groups]
         curves = list({id(curve): curve for curve in map(self.rate_curve, schedules)}.values())
@@ -322,7 +327,7 @@ class Era:
         if adjustment.match is None:
             self.overall *= adjustment.factor
         self.adjustments.append(adjustment)
-        self.__dict__.pop("_terms", None)
+        self._adjusted += 1
 
     def merge(self, count: int) -> None:
         """Fold the oldest adjustments into each group's base."""
