@@ -46,7 +46,7 @@ def attach(
     tokens_per_update: float | None = None,
     watch: bool = False,
 ) -> PlannedOptimizer:
-    """Put your own optimizer, of any class, under a plan. It is changed in place and returned.
+    """Put your own optimizer under a plan. It is changed in place and returned.
 
     Its moments are kept, and so are its groups, which are split only where the plan needs it. Keys
     that the plan leaves out keep each group's own value, `lr` too. A class from outside torch is

@@ -8,7 +8,7 @@ from typing import Any
 
 from lrplan._errors import PlanError
 from lrplan._plan.files import PlanFile
-from lrplan._run import Binding, Era, Run, controller_of
+from lrplan._run import Binding, Controller, Era, Run, controller_of, run_for
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checks import (
     check_not_under_deepspeed,
@@ -99,6 +99,13 @@ class TorchBinding(Binding):
         """Write everything anew, whatever has happened to the groups and tensors."""
         self._stale = self._torn = True
         self._catch_up(checking=False)
+
+    def restart(self, controller: Controller, edits: AgreedEdits | None) -> None:
+        """Obey another run from here on. The moments stay."""
+        self.check(controller.era)
+        self.controller.binding, controller.binding = Binding(), self
+        self.run, self.controller, self.edits = run_for(controller), controller, edits
+        self.rewrite()
 
     def _catch_up(self, checking: bool) -> None:
         while self._stale or self._torn:

@@ -15,7 +15,7 @@ from lrplan._errors import PlanError, quote, some
 from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._plan.rule import Rule
 from lrplan._record import allow_weights_only
-from lrplan._run import Binding, Controller, Run
+from lrplan._run import Binding, Run
 from lrplan._schedules.phase import PHASES, is_ours
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints import loading, saving
@@ -145,18 +145,18 @@ def govern(binding: TorchBinding) -> PlannedOptimizer:
     vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.__class__ = _planned(binding.stepper.stock)
     optimizer._lrplan = binding.controller.binding = binding
-    ending = binding.freezer.claim, weakref.ref(binding.controller)
+    ending = binding.freezer.claim, weakref.ref(binding)
     weakref.finalize(optimizer, _let_go, *ending).atexit = False
     binding.rewrite()
     binding.lookout.await_first_step(binding.count)
     return optimizer  # type: ignore[no-any-return]
 
 
-def _let_go(claim: Claim, controller: Callable[[], Controller | None]) -> None:
+def _let_go(claim: Claim, binding: Callable[[], TorchBinding | None]) -> None:
     """The optimizer is gone. A run that was kept goes on as one without a framework."""
     claim.release()
-    if kept := controller():
-        kept.binding = Binding()
+    if kept := binding():
+        kept.controller.binding = Binding()
 
 
 def _join(binding: TorchBinding, group: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from transformers.training_args import OptimizerNames
 import lrplan.torch
 from lrplan._errors import PlanError, some, warn
 from lrplan._plan.plan import Plan
-from lrplan._run import Controller, Request, Units, run_for
+from lrplan._run import Controller, Request, Units
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.names import entries_of, parts_of
 from lrplan.torch._ranks import edits_of
@@ -145,12 +145,9 @@ def _restart(optimizer: Any, order: Order) -> None:
             f"the trainer was given {old.algorithm}, but the plan names {controller.era.algorithm}",
             "Make the two agree, or give the trainer no optimizer.",
         )
-    binding.check(controller.era)
-    binding.run, binding.controller, controller.binding = run_for(controller), controller, binding
-    binding.edits = edits_of(order.plan, order.watch)
+    binding.restart(controller, edits_of(order.plan, order.watch))
     if "run" in vars(optimizer):  # a wrapper's
         optimizer.run = binding.run
-    binding.rewrite()
 
 
 def _check_steps_itself(trainer: Any) -> None:
