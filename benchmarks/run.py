@@ -28,6 +28,7 @@ BENCHMARKS = [
     own_work,
     core.binding,
     core.adjusting,
+    core.growth,
     jax_steps.jax_adamw,
     jax_steps.jax_lars,
     jax_steps.jax_lamb,
