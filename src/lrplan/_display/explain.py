@@ -1,5 +1,6 @@
 """How one parameter's rate is made, line by line."""
 
+from lrplan._display.applied import resolutions
 from lrplan._errors import PlanError, printable, quote, some
 from lrplan._parameters.patterns import parse_pattern
 from lrplan._rates.era import Era
@@ -29,7 +30,7 @@ def explain(era: Era, step: int, name: str) -> str:
 
 
 def _source(era: Era, name: str, setting: str) -> str:
-    index = dict(era.resolutions[name].winners).get(setting)
+    index = dict(resolutions(era)[name].winners).get(setting)
     if index is None:
         left_out = setting in ("lr", "weight_decay") and setting not in era.request.plan._written()
         return "from your optimizer" if left_out and era.model.algorithm else "from the plan"
@@ -37,7 +38,7 @@ def _source(era: Era, name: str, setting: str) -> str:
 
 
 def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
-    plan, resolution, group = era.request.plan, era.resolutions[name], era.group_of(name)
+    plan, resolution, group = era.request.plan, resolutions(era)[name], era.group_of(name)
     schedule, settings = group.schedule, group.settings
     factors = dict(resolution.factors)
     lr = factors.pop("lr") * factors.pop("lr_mult")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
+from lrplan._display.applied import resolutions
 from lrplan._errors import printable
 from lrplan._parameters.names import compact, shared_prefix
 from lrplan._parameters.param import size_of
@@ -61,7 +62,7 @@ class Table:
     def _blocks(self) -> list[list[int]]:
         blocks, plan = defaultdict(list), self.era.request.plan
         for index, group in enumerate(self.era.groups):
-            resolution = common_resolution(group, self.era.resolutions)
+            resolution = common_resolution(group, resolutions(self.era))
             key = (resolution.winners, resolution.settings.user_frozen, group.factor)
             blocks[key if plan.layer_decay or plan.thaw else index].append(index)
         return [sorted(block, key=self._slowest_first) for block in blocks.values()]
@@ -106,10 +107,8 @@ class Table:
         if group.user_frozen:
             return ["frozen before the plan was bound"]
         deciders = defaultdict(set)
-        resolutions = {id(v): v for v in map(self.era.resolutions.__getitem__, names)}.values()
-        for setting, rule in (
-            winner for resolution in resolutions for winner in resolution.winners
-        ):
+        distinct = {id(v): v for v in map(resolutions(self.era).__getitem__, names)}.values()
+        for setting, rule in (winner for resolution in distinct for winner in resolution.winners):
             deciders[setting].add(rule + 1)
         reasons = []
         for setting, rules in deciders.items():
@@ -120,7 +119,7 @@ class Table:
             )
             partly = (
                 ""
-                if all(setting in dict(resolution.winners) for resolution in resolutions)
+                if all(setting in dict(resolution.winners) for resolution in distinct)
                 else " partly"
             )
             reasons.append(f"{what}{partly} by rule {', '.join(map(str, sorted(rules)))}")
@@ -129,7 +128,7 @@ class Table:
         if (
             plan.layer_decay
             and plan.layer_decay.factor < 1
-            and self.era.resolutions[group.names[0]].depth
+            and resolutions(self.era)[group.names[0]].depth
         ):
             reasons.append("layer decay")
         if plan.thaw and "frozen" not in deciders:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lrplan._display.applied import resolutions
 from lrplan._display.sampling import last_step, sample, steps_to_draw
 from lrplan._errors import require
 from lrplan._parameters.names import summary
@@ -52,7 +53,7 @@ def _sampled(title: str, timeline: Timeline) -> _Drawn:
         rows.setdefault(tuple(rates), []).extend(members)
     ordered = list(rows.items())
     if era.request.plan.layer_decay and not era.model.ordered:
-        ordered.sort(key=lambda row: -(era.resolutions[row[1][0]].depth or 0))
+        ordered.sort(key=lambda row: -(resolutions(era)[row[1][0]].depth or 0))
     labels = [era.group_of(members[0]).name or summary(members, 44) for _, members in ordered]
     labels = labels if len(labels) > 1 else ["all parameters"]
     import numpy as np
