@@ -205,6 +205,64 @@ def test_the_norm_of_debertas_relative_positions_is_no_final_norm():
     assert exponents(params)[4:] == [3, 3]
 
 
+def found_in(shapes, ordered=True):
+    names = shapes if ordered else sorted(shapes)
+    return depth.exponents(Model(tuple(Param(name, shapes[name]) for name in names), ordered))
+
+
+def attending(count, stack="layers"):
+    return shapes(*(f"{stack}.{i}.{part}.weight" for i in range(count) for part in ("attn", "fc")))
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_projectors_table_of_positions_goes_with_the_projector(ordered):
+    projector = shapes("projector.proj.weight", "projector.position_embed.weight")
+    found = found_in(attending(3, "vision.h") | projector | attending(3, "text.h"), ordered)
+    assert [found[name] for name in projector] == [0, 0]
+
+
+def test_a_name_that_repeats_its_holders_makes_no_tower():
+    model = {"vision.sam.patch_embed.weight": (4, 3, 2, 2)} | attending(3, "vision.sam.layers")
+    model |= attending(3, "vision.vision_encoder.layers")
+    assert list(map(found_in(model).get, model))[::2] == [7, 6, 5, 4, 3, 2, 1]
+
+
+def test_one_of_a_transformers_several_norms_is_not_taken_for_the_last():
+    with refused('"fusion_norm.weight"'):
+        found_in(attending(3) | {"norm.weight": (4,), "fusion_norm.weight": (4,)})
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"embedding_norm.weight": (4,)},
+        {"in_conv.weight": (8, 4)},
+        {"mixer.input_mix.weight": (2, 4)},
+    ],
+)
+def test_a_word_alone_does_not_put_a_sorted_models_last_layer_first(last):
+    model = {"embed.weight": (20, 4)} | attending(3) | last
+    module = next(iter(last)).partition(".")[0]
+    with refused(f'after: "^{module}"', "only a guess", "forward pass"):
+        found_in(model, ordered=False)
+
+
+def test_a_sorted_models_input_layer_needs_no_keys_where_its_shape_agrees():
+    assert found_in({"in_proj.weight": (4, 10)} | attending(3), False)["in_proj.weight"] == 4
+
+
+def test_modules_with_stacks_of_unlike_lengths_are_guessed_to_run_in_turn():
+    model = attending(2, "first.layers") | shapes("second.proj.weight")
+    with refused("If they run one after another", "only a guess"):
+        found_in(model | attending(5, "second.layers"))
+
+
+def test_a_guess_takes_in_each_of_several_late_listed_inputs():
+    inputs = {"prompt.weight": (4, 3), "latent.weight": (4, 3)}
+    with refused('before: ["^prompt", "^latent"]'):
+        found_in(attending(3) | inputs)
+
+
 def test_stacks_that_nothing_relates_are_refused_with_both_readings():
     names = [*pairs(3, "frame_blocks"), *pairs(3, "global_blocks")]
     side_by_side, in_turn = offered(names)

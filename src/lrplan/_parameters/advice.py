@@ -13,17 +13,18 @@ from lrplan._parameters.vocabulary import likely_side, side_by_name
 
 Keys = dict[str, Sequence[str] | None]  # `layers`, `before` and `after`
 _NO_DECAY = "A factor of 1 names the blocks without decaying them."
-_NO_ORDER = (
-    "Check that they are in the order in which they run. If `scan` has stacked the layers in one "
-    "leaf, pass `stacked=` instead. "
+_SCANNED = "If `scan` has stacked the layers in one leaf, pass `stacked=` instead. "
+_CHECK = (
+    "The order is only a guess: check every layer's depth, as `lrplan show` gives it, against the "
+    "model's forward pass."
 )
 
 
 def no_stack(model: Model, keys: Keys) -> PlanError:
-    order = "" if model.ordered else _NO_ORDER
+    scanned = "" if model.ordered else _SCANNED
     return PlanError(
         f"the model has no stack of repeated blocks: its names look like {some(model.by_name)}",
-        f"Name its levels, as in {_spelled(keys)}. {order}{_NO_DECAY}",
+        f"Name its levels, as in {_spelled(keys)}. {_CHECK} {scanned}{_NO_DECAY}",
     )
 
 
@@ -33,15 +34,15 @@ def unsettled(error: Unsettled, options: list[Keys]) -> PlanError:
     return PlanError(
         f"cannot tell how data flows between the blocks of {some(error.titles)}",
         f"If they run {first}, write {_spelled(options[0])}. If {second}, write "
-        f"{_spelled(options[1])}. {_NO_DECAY}",
+        f"{_spelled(options[1])}. {_CHECK} {_NO_DECAY}",
     )
 
 
 def unplaced(names: list[str], keys: Keys) -> PlanError:
     return PlanError(
         f"cannot tell whether {some(names)} comes before or after the blocks",
-        f"Say which. A guess, to check, is {_spelled(keys)}. What feeds the blocks belongs in "
-        "`before`, what follows them in `after`, and what lies between them in `layers`.",
+        f"Say which, as in {_spelled(keys)}. {_CHECK} What feeds the blocks belongs in `before`, "
+        "what follows them in `after`, and what lies between them in `layers`.",
     )
 
 

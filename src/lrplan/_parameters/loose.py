@@ -46,6 +46,13 @@ class Loose:
         return all(param.kind == "embedding" for param in before.params())
 
     @functools.cached_property
+    def cannot_feed(self) -> bool:
+        """Whether it has layers, and none gives out a size that the first block has."""
+        model = self.node.model
+        given = {features(model, param.name)[1] for param in matrices(model, self.node.names)}
+        return bool(given) and given.isdisjoint(sizes(model, self.stacks[0].blocks[0]))
+
+    @functools.cached_property
     def guess(self) -> Guess:
         """By whether it could take in what the last block gives out."""
         model, leader = self.node.model, self.leader
@@ -84,7 +91,11 @@ class Loose:
             is_only = sum(map(_is_norm, self._siblings)) == 1
             if side and is_only and len(self.node.names) == 1 and self._is_attention:
                 return "after"  # as above, these blocks need a norm at the end
-            if side is None and not is_only and likely_side(title):
+            # Of a transformer's several norms, only one that is named so is known to be the last.
+            # One with a number belongs to the layer before it.
+            is_open = self.node.stem == title[0] and self._is_attention
+            likely = likely_side(title)
+            if side is None and not is_only and (is_open if likely is None else likely):
                 return "before"
         if side and may_be_a_head(self.leader, title[0]):
             return "after"
@@ -124,7 +135,8 @@ class Loose:
         between = self._siblings[begin : self._siblings.index(self.node)]
         if between and len(between[-1].names) == 1 and is_input(model, between[-1].names[0]):
             return True
-        offered = sizes(model, [*last, *(name for each in between for name in each.names)])
+        given = (features(model, p.name)[1] for each in between for p in each.params())
+        offered = {*sizes(model, last), *given}
         takes, gives = features(model, self.leader.name)
         is_read = takes in offered or takes % width(model, last) == 0 or takes == 1
         return (

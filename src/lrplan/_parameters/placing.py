@@ -18,11 +18,9 @@ from lrplan._parameters.tree import (
     matrices,
     sizes,
     width,
+    words_in,
 )
-from lrplan._parameters.vocabulary import (
-    likely_side,
-    side_by_name,
-)
+from lrplan._parameters.vocabulary import POSITION_WORDS, likely_side, side_by_name
 
 _CLOSE = 2  # levels: what is this close to its right depth is no reason to refuse
 _SHORTCUTS = {"shortcut", "skip"}
@@ -111,7 +109,11 @@ class Layout:
         near = self._near(shared, name)
         bottom = self._bottom[near[0].tower] if near else max(self._bottom.values())
         if feeds is None and not near:
-            feeds = self._feeds_the_towers(name, path[len(shared) :], self._under[shared])
+            feeds = self._feeds_the_towers(name, shared)
+            if feeds and (self._kind(name) != "embedding" or words_in(path) & POSITION_WORDS):
+                # Only a table of inputs runs earlier than the rest of its module.
+                loose = self._loose(path[: len(shared) + 1], self._under[shared])
+                feeds = self._feeds_the_towers(loose.leader.name, shared)
         depth = self._in_tower(name, shared, near) if feeds is None else bottom * feeds
         if depth == bottom:
             self.feeders.add(name)
@@ -137,7 +139,8 @@ class Layout:
         is_alias = name != param.name and param.kind == "embedding"
         return guess_kind(name, param.shape) if is_alias else param.kind
 
-    def _feeds_the_towers(self, name: str, below: Path, runs: list[_Run]) -> bool:
+    def _feeds_the_towers(self, name: str, shared: Path) -> bool:
+        below, runs = tuple(name.split("."))[len(shared) :], self._under[shared]
         side = side_by_name(below, self._kind(name))
         if side is not None:
             return side or self._kind(name) == "embedding"
@@ -164,6 +167,8 @@ class Layout:
             for run in near:
                 if (depth := self._by_number(name, run, range(len(run.depths)))) is not None:
                     return depth if depth > 1 else 0
+            if side and loose.leader.kind == "norm" and (doubt := loose.doubt_if_listed_last):
+                return doubt
         elif passed := self._passed(name, near):
             if len(passed) < sum(len(run.depths) for run in near):
                 is_past = len(near) > 1 and (side is False or min(passed) == 1)
@@ -176,8 +181,8 @@ class Layout:
         elif len(below) > 1 and (side is None or runs_as_listed):
             return start if runs_as_listed else loose.doubt_if_listed_first or start
         if side is None:
-            leader = loose.leader.name if loose.leader.kind == "matrix" else name
-            side = loose.takes_an_image or likely_side(tuple(leader.split("."))[len(shared) :])
+            likely = likely_side(below[:1])
+            side = loose.takes_an_image or (None if likely and loose.cannot_feed else likely)
         return loose.guess if side is None else start if side else end
 
     def _loose(self, path: Path, near: list[_Run]) -> Loose:

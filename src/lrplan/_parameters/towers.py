@@ -87,7 +87,8 @@ class _Part:
     def takes_input(self) -> bool:
         model, names = self.node.model, self.node.names
         inside = {name for stack in self.compound for block in stack.blocks for name in block}
-        if _NETWORKS.intersection(words(self.title)):
+        # Inside a `vision_tower`, `vision` sets no part apart from another.
+        if _NETWORKS.intersection(words(self.title)) - words_in(self.node.path[:-1]):
             return True
         # A first convolution of one channel takes in sound. In a block it is a depthwise one.
         first = next(matrices(model, names), None) if model.ordered else None
@@ -268,9 +269,8 @@ def _joined(node: Node, parts: list[_Part], in_turn: bool | None, fed: bool) -> 
         if in_turn is False:
             return towers
         lengths = {len(part.stacks[0].blocks) for part in parts}
-        lists = all(part.is_list for part in parts)
         titles = [".".join(tower.stacks[0].place) for tower in towers]
-        raise Unsettled(titles, lists and len(lengths) > 1)
+        raise Unsettled(titles, len(lengths) > 1)
     middles = {path: stack for tower in towers for path, stack in tower.middles.items()}
     down = [tower for tower, part in zip(towers, parts, strict=True) if part.rank == _DOWN]
     if down and parts[-1].rank == _UP:
