@@ -30,9 +30,8 @@ WORLDS = ("fixed", "epochs", "fixed", "mixed")
 
 
 class Draw(random.Random):
-    def __init__(self, seed, constants):
+    def __init__(self, seed):
         super().__init__(seed)
-        self.constants = constants
         self.world = WORLDS[seed % len(WORLDS)]
 
     def one(self, *choices):
@@ -119,7 +118,7 @@ class Draw(random.Random):
         }
 
     def plan(self):
-        return {key: draw() for key, draw in self.keys().items()} | dict(self.constants)
+        return {key: draw() for key, draw in self.keys().items()}
 
     def edit(self, plan):
         """Some keys drawn anew. One that differs in lengths alone might have the same rates."""
@@ -167,11 +166,11 @@ class History:
     )
 
     def __init__(self, seed, tally):
-        self.draw, self.tally = Draw(seed, self.KEYS), tally
+        self.draw, self.tally = Draw(seed), tally
         self.applied, self.log = [], []
         self.run = self.model = None
         while not self.run:
-            self.given = (self.draw.plan(), self.draw.total(), self.draw.epoch())
+            self.given = (self.draw.plan() | dict(self.KEYS), self.draw.total(), self.draw.epoch())
             self.plan, self.epoch = self.given[0], self.given[2]
             self.attempt("start", self.given, self.start, lambda model: Manual(*self.given))
 

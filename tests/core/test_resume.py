@@ -111,6 +111,7 @@ def damaged_states():
         "members": [0, 9],
         "adjustments": [[9, "scale", 2, None, None]],
         "overall": -1,
+        "groups": [{**state_at(5)["eras"][0]["groups"][0], "fit": 1e308, "base": 1e9}],
     }.items():
         yield {**state_at(5), "eras": [{**state_at(5)["eras"][0], key: value}]}, "damaged"
     yield state_at(5, LINEAR.replace(optimizer="sgd")), "sgd"

@@ -233,6 +233,10 @@ class _Era(StoredRequest):
             raise ValueError("a group has no parameters")
         for row in self.adjustments:
             era.adjust(Adjustment(*row))
+        for stored, group in zip(self.groups, era.groups, strict=True):
+            rate = max(stored.peak * stored.fit, stored.blend_from or 0.0)
+            if not rate * max(group.base, group.factor, self.overall) < 1e300:
+                raise ValueError("a rate multiplies to infinity")
         era.overall = self.overall
         check(era)
         return era
