@@ -280,3 +280,12 @@ def test_inspect_reads_a_checkpoint_that_has_a_plan_among_its_hyperparameters(tm
     torch.save({"hyper_parameters": {"plan": plan}, "optimizer": state}, tmp_path / "last.ckpt")
     command = [sys.executable, "-m", "lrplan", "inspect", tmp_path / "last.ckpt"]
     assert "lr: 0.5" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.filterwarnings("ignore::lrplan.PlanChanged")
+def test_a_plot_shows_a_renamed_layers_past():
+    old = lrplan.Run({"lr": 0.5}, {"fc.w": ()}, 10)
+    old.advance(5)
+    new = lrplan.Run({"lr": 0.5, "on_load": {"rename": {"fc": "head"}}}, {"head.w": ()}, 10)
+    new.load_state_dict(old.state_dict())
+    assert set(tools.plot(new).axes[0].lines[0].get_ydata()) == {0.5}

@@ -52,7 +52,8 @@ def sample(
     for era, inside in itertools.groupby(steps, timeline.era_at):
         factors = [group.base for group in era.groups]
         pending = list(reversed(era.adjustments))
-        indices = [era.index_of.get(name) for name in names]
+        then = timeline.names_since(era)
+        indices = [era.index_of.get(then.get(name, name)) for name in names]
         for step in inside:
             while pending and pending[-1].step <= step:
                 adjustment = pending.pop()

@@ -128,10 +128,8 @@ class OnLoad(Record):
             saved shape.
     """
 
-    rename: Annotated[Renames, ParsedBy(_parse_renames, _RENAMES, "dict")] = Field(
-        Renames(), description="The leading segments of saved names, each with today's."
-    )
-    reset: Patterns | None = Field(None, description="Patterns for what gets fresh moments.")
+    rename: Annotated[Renames, ParsedBy(_parse_renames, _RENAMES, "dict")] = Renames()
+    reset: Patterns | None = None
 
 
 def _switch(record: type[Record], off: Literal[False] | None) -> Callable[[object], object]:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from lrplan._plan.optimizers import OPTIMIZERS
-from lrplan._plan.options import LayerDecay, Plateau, Trust
+from lrplan._plan.options import LayerDecay, OnLoad, Plateau, Trust
 from lrplan._plan.plan import Plan
 from lrplan._plan.rule import Rule
 from lrplan._plan.thaw import Thaw
@@ -92,7 +92,7 @@ def schema() -> dict[str, Any]:
         ]
 
     plan = describe(Plan)
-    for record in (Rule, Thaw, Trust, LayerDecay, Plateau):
+    for record in (Rule, Thaw, Trust, LayerDecay, Plateau, OnLoad):
         definitions[record.__name__] = describe(record)
     length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
     phases = {"type": "array", "items": _ref("phase"), "minItems": 1}

@@ -44,8 +44,11 @@ def _sampled(title: str, timeline: Timeline) -> _Drawn:
     era = timeline.era
     curves: dict[tuple[int | None, ...], list[str]] = {}
     names = [param.name for param in era.model.params]
+    pasts = [(each, timeline.names_since(each)) for each in timeline.eras]
     for name in names if era.model.ordered else sorted(names, key=natural_order):
-        curves.setdefault(tuple(each.index_of.get(name) for each in timeline.eras), []).append(name)
+        curves.setdefault(
+            tuple(each.index_of.get(then.get(name, name)) for each, then in pasts), []
+        ).append(name)
     steps = steps_to_draw(timeline, 400)
     rows: dict[tuple[float | None, ...], list[str]] = {}
     firsts = [members[0] for members in curves.values()]
