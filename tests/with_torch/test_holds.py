@@ -182,3 +182,22 @@ def test_statistics_that_are_out_of_reach_are_refused():
     model.norm.forward = model.norm.forward
     with refused("freeze_stats", "was replaced"):
         lrplan.torch.optimizer(model, freezing("norm", freeze_stats=True))
+
+
+def test_update_bn_leaves_frozen_statistics_alone():
+    model = with_norms()
+    model(torch.randn(8, 3))
+    before = model[0].running_mean.clone()
+    optimizer = lrplan.torch.optimizer(model, freezing("^0", freeze_stats=True))
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3)] * 3, model)
+    train(model, optimizer, [0])
+    assert torch.equal(model[0].running_mean, before)
+    assert model[1].num_batches_tracked == 4
+
+
+def test_a_stock_optimizer_that_takes_over_from_one_that_is_still_there_is_told():
+    train(model := Net(), optimizer := lrplan.torch.optimizer(model, freezing("stem")), range(2))
+    model.requires_grad_(True)
+    with one_warning("stem.weight", "`del` this one", category=UserWarning):
+        train(model, stock_sgd(model), range(40))
+    assert optimizer.run.step == 2

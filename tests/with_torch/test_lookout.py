@@ -126,7 +126,7 @@ def test_weights_that_move_while_the_count_stands_still_are_refused():
 
 def test_they_are_reported_also_if_step_is_never_called():
     in_the_backward_pass(model := Net(), optimizer := lrplan.torch.optimizer(model, PLAN))
-    with one_warning("never called", category=UserWarning):
+    with one_warning("is not called", category=UserWarning):
         for step in range(100):
             loss(model, step).backward()
     assert optimizer.run.step == 0

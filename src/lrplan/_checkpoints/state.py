@@ -316,11 +316,12 @@ def restore(state: Any) -> Timeline:
 
 def misfit(name: str, key: str, found: Sequence[int] | None, wanted: Sequence[int]) -> PlanError:
     """For a saved moment, `key`, whose shape is not that which today's parameter needs."""
+    layer = name.rpartition(".")[0] or name
     return PlanError(
         f"the saved {key} of {quote(name)} has the shape {found and tuple(found)}, but the "
         f"parameter needs {tuple(wanted)}",
-        f"If the model was edited, give it fresh moments: `on_load: {{reset: [{quote(name)}]}}`. "
-        "An entry of `on_load.reset` acts once, so one that was used needs another spelling.",
+        f"If the model was edited, give it fresh moments: `on_load: {{reset: [{quote(layer)}]}}`. "
+        "If it is there already, it has acted once: spell the pattern another way.",
     )
 
 

@@ -49,8 +49,13 @@ def edit_of(
     with within("on_load", "rename"):
         changes = list(_renames(rename, saved, model))
     patterns = [pattern for pattern in wanted.reset or () if pattern not in (spent.reset or ())]
-    with within("on_load", "reset"):
-        reset = dict.fromkeys(model.by_name[name].name for name in select(patterns, model.by_name))
+    try:
+        with within("on_load", "reset"):
+            names = select(patterns, model.by_name)
+    except PlanError as mistake:
+        mistake._fix += " `reset` takes today's names, after any `rename`."
+        raise
+    reset = dict.fromkeys(model.by_name[name].name for name in names)
     if reset:
         changes.append(f"on_load gives fresh moments to {some(reset)}")
     return Edit(rename, frozenset(reset), tuple(changes))

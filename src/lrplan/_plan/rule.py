@@ -97,7 +97,7 @@ class Rule(PlainPickle):
             "3..", or any of a list. The head has depth 0, and the last block depth 1.
         role: Selects embeddings and matrices by one role, or any of a list: `input` (embeddings,
             and what feeds the blocks), `output` (the last layer of each head) and `hidden` (the
-            rest).
+            rest). A table that is tied to the head is `input`.
         exclude: Patterns that a name must not match.
         optional: Whether the rule, and each of its patterns, may match nothing. Otherwise that is a
             mistake.
@@ -145,6 +145,9 @@ class Rule(PlainPickle):
 
     _advice = {
         "decay_mult": "Write `wd_mult`.",
+        **dict.fromkeys(
+            ("freeze_stats", "thaw", "layer_decay"), "That is a key of the plan itself."
+        ),
         "params": "Select parameters by name, with `match`.",
         "pattern": "Write `match`.",
         "optimizer": "A plan has one optimizer; give that part of the model a plan of its own.",

@@ -97,6 +97,9 @@ class Selector:
                 if index not in self._lost_to and not rule.optional:
                     selectors = {k: v for k, v in rule._spelled().items() if k in SELECTORS}
                     fix = f"All of a rule's selectors must hold at once. {_IF_MISSING}"
+                    if rule.role:
+                        tied = "and a table that is tied to the head is `input`"
+                        fix = f"Only embeddings and matrices have a role, {tied}. {fix}"
                     if rule.depth:
                         fix = f"The depths here are 0 to {max(self._depths.values())}. {fix}"
                     raise PlanError(f"matches no parameter: {quote(selectors)}", fix)

@@ -43,6 +43,8 @@ class Lookout:
         self.stand_down()
         self.due = STEPS_BETWEEN_LOOKS
         self._check_checkpointed(era, step)
+        if self._freezer.held_names():
+            self._await_step()
         ours, found = dict(self._groups.named_tensors()), list(self._freezer.modules.walk())
         known = set(map(id, ours.values()))
         self._left_out = {n: t for n, t, *_ in found if n in era.index_of and n not in ours}
@@ -137,16 +139,26 @@ class Lookout:
             raise PlanError(_MOVED.format(step), _COUNT_THEM)
 
     def await_first_step(self, count: Callable[[], int]) -> None:
-        """Until `step` is first called, only the backward passes tell that training is on."""
-        lookout, counted = weakref.ref(self), weakref.WeakMethod(count)
+        self._count = weakref.WeakMethod(count)
+        self._await_step()
+        weakref.finalize(self, _remove, self._hooks)
+
+    def _await_step(self) -> None:
+        """While `step` is not called, only the backward passes tell that training is on."""
+        lookout = weakref.ref(self)
 
         def after_backward(tensor: Tensor) -> None:
-            if (self := lookout()) and (count := counted()) and self._weights_move(step := count()):
+            if (self := lookout()) and (count := self._count()) and self._weights_move(count()):
                 self.stand_down()
-                warn(f"{_MOVED.format(step)}: `optimizer.step()` is never called. {_COUNT_THEM}")
+                said = f"{_MOVED.format(count())}: `optimizer.step()` is not called. {_COUNT_THEM}"
+                if held := self._freezer.held_names():
+                    said += (
+                        " If another optimizer has taken over, `del` this one: until then its plan "
+                        f"holds {some(held)} frozen, and zeroes their gradients."
+                    )
+                warn(said)
 
         self._hooks += [add_gradient_hook(tensor, after_backward) for tensor in self._samples()]
-        weakref.finalize(self, _remove, self._hooks)
 
     def stand_down(self) -> None:
         _remove(self._hooks)

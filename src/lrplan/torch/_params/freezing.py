@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -124,6 +124,9 @@ class Freezer:
         while self._hidden:
             weight, grad = self._hidden.pop()
             weight.grad = grad
+
+    def held_names(self) -> Collection[str]:
+        return self._asked.keys()
 
     def skips(self) -> bool:
         return Hold.SKIP in self._asked.values()

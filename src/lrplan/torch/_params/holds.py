@@ -130,8 +130,14 @@ def _keeping_statistics(stock: Any) -> Any:
         finally:
             layer.training = training
 
+    def reset(layer: Any) -> None:
+        """Torch's `update_bn` calls this, and then counts on forward passes to fill them anew."""
+        if not getattr(layer, _STILL):
+            stock.reset_running_stats(layer)
+
     def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
         return vars(copyreg)["_reconstructor"], (stock, object, None), layer.__getstate__()
 
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": stock.__module__}
+    members |= {"reset_running_stats": reset} if hasattr(stock, "reset_running_stats") else {}
     return type(stock.__name__, (stock,), {**members, _STILL: True})
