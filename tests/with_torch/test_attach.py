@@ -206,3 +206,22 @@ def test_torchreid_keeps_the_models_own_parameters_and_refuses_unknown_names():
     ]:
         with refused(part):
             init_optimizer(model, staged_lr=True, **options)
+
+
+def test_loading_a_plans_checkpoint_before_attaching_does_not_apply_the_schedule_twice():
+    model, plan = Net(), {"schedule": {"linear": 4}}
+    first = lrplan.torch.attach(torch.optim.AdamW(model.parameters(), 0.1), model, plan)
+    train(model, first, range(2))
+    (stock := torch.optim.AdamW(model.parameters(), 0.1)).load_state_dict(first.state_dict())
+    with refused("no peaks", "attach first"):
+        lrplan.torch.attach(stock, model, plan)
+    with one_warning("history", "attach first", category=UserWarning):
+        assert lrplan.torch.attach(stock, model, {**plan, "lr": 0.1}).run.lr("head") == 0.05
+
+
+def test_a_live_lr_that_flattens_the_groups_warns():
+    model = Net()
+    groups = [{"params": model.stem.parameters(), "lr": 0.5}, {"params": model.head.parameters()}]
+    run = lrplan.torch.attach(torch.optim.AdamW(groups, 0.1), model, {}).run
+    with one_warning("replaces the different rates", category=UserWarning):
+        run.change({"lr": 0.01})

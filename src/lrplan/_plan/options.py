@@ -91,7 +91,10 @@ class Plateau(Record):
     min_scale: Annotated[NonNegative, Field(le=1)] = 0.0
     against: Annotated[Literal["best", "last"], ANY_CASE] = "best"
 
-    _advice = {"min_lr": "Write `min_scale`: the lowest share of the planned rate."}
+    _advice = {
+        "min_lr": "Write `min_scale`: the lowest share of the planned rate.",
+        "monitor": "Name it in LogRates(monitor=...), or in Trainer's metric_for_best_model.",
+    }
 
 
 class Renames(tuple[tuple[str, str], ...]):

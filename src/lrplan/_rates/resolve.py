@@ -74,6 +74,7 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
         name = param.name
         if keeps_rates and not (name in model.rates or param.frozen or "lr" in _values(plan, won)):
             fix = f"Give `lr` a value: {quote(name)} has no rate from an optimizer of your own."
+            fix += " Under Trainer, keep_optimizer=True keeps the trainer's."
             raise PlanError("is missing or empty", fix, ("lr",))
         if model.algorithm or model.multipliers:
             own = _Own(

@@ -138,6 +138,12 @@ class Controller:
         self.request = request
         if request.plan != in_force.plan:
             warn_of_idle_settings(self.era)
+        had_own, has_own = ("lr" not in each.plan.model_fields_set for each in (in_force, request))
+        if had_own and not has_own and len(set(model.rates.values())) > 1:
+            warn(
+                "the plan's `lr` replaces the different rates of the optimizer's own groups. To "
+                "keep their ratios, leave `lr` out and use `scale` or `set_lr`."
+            )
 
     def _is_anew(self) -> bool:
         """Whether to restart the plan in force. A script that loads and then calls does so once."""

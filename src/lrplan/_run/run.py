@@ -285,7 +285,7 @@ class Run:
         samples_per_update: float | None = None,
         tokens_per_update: float | None = None,
     ) -> None:
-        """Let a new plan, length or unit size take over now. What is not given stays.
+        """Let a new plan, length or unit size take over now. An argument that is left out stays.
 
         The new plan's `on_change` and `blend` say how it takes over. With `restart`, even the
         plan in force begins again.

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from lrplan._errors import PlanError, quote, some
+from lrplan._plan.plan import Plan
 from lrplan._run import controller_of
 from lrplan.keras._optimizer import PlannedOptimizer, planned_optimizer_of
 
@@ -72,12 +73,26 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
         }
         return {"learning_rate": max(rates.values()), **rates}
 
+    def _check_mode(self, plan: Plan, monitor: str) -> None:
+        metrics = (m for each in self.model.metrics for m in getattr(each, "metrics", [each]))
+        rising = {metric.name for metric in metrics if getattr(metric, "_direction", "") == "up"}
+        if (
+            plan.plateau
+            and "mode" not in plan.plateau._written()
+            and monitor.removeprefix("val_") in rising
+        ):
+            raise PlanError(
+                f"a higher {quote(monitor)} is better, but the plateau's mode is min by default",
+                "Write `plateau: {mode: max}`.",
+            )
+
     def _feed(self, optimizer: PlannedOptimizer, logs: dict[str, Any]) -> None:
         if self.monitor is None:
             self._epochs += 1
             if self._epochs > 1:  # by now a later callback has had its turn
                 optimizer._binding.warn_if_unfed()  # noqa: SLF001
         elif self.monitor in logs:
+            self._check_mode(optimizer.run.plan, self.monitor)
             optimizer.run.observe(logs[self.monitor])
         elif not self.monitor.startswith("val_") or any(key.startswith("val_") for key in logs):
             # Only an epoch that `validation_freq` skips may lack it.

@@ -53,7 +53,7 @@ def attach(
     first tried on scratch tensors, and refused if it would not apply the plan's rates.
 
     Args:
-        optimizer: A torch optimizer that no scheduler or wrapper has taken hold of.
+        optimizer: A torch optimizer without a scheduler, or a wrapper such as Lookahead.
         model: A module, or a mapping of names to tensors or modules, that names all it trains.
         plan: A `Plan`, a mapping or a file's path.
         step: The number of updates already applied, for an optimizer that does not count them.
@@ -78,6 +78,7 @@ def attach(
     own = OwnRates(optimizer, conduct.reads)
     defaults = own.plan_defaults()
     plan = load_with(plan, defaults)
+    own.check(plan)
     edits = edits_of(plan, watch)
     parts = parts_of(model)
     described, names = _describe(optimizer, entries_of(parts), own.peaks(plan))

@@ -4,11 +4,13 @@ from collections.abc import Collection
 
 from torch.optim import Optimizer
 
-from lrplan._errors import quote, warn
+from lrplan._errors import PlanError, quote, warn
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
 from lrplan.torch._options import ParamGroup
+from lrplan.torch._params.groups import RUN_KEY
 
+_ATTACH_FIRST = "To resume an lrplan checkpoint, attach first, and then call load_state_dict."
 _SCALES = ("lr_scale", "lr_mult")  # that timm's and Megatron's schedulers apply
 
 
@@ -22,11 +24,24 @@ class OwnRates:
         self._filled = [bool(group["params"]) for group in groups]
         # Once a scheduler has moved them, it cannot be told what the peaks were.
         self._are_known = self._rates == [float(group["lr"]) for group in groups]
+        # A stock load of a planned optimizer's state brings the rates and decays of one update.
+        self._were_planned = any(group.get(RUN_KEY) for group in groups)
+        self._are_known &= not self._were_planned
+
+    def check(self, plan: Plan) -> None:
+        if not self._are_known and "lr" not in plan.model_fields_set:
+            cause = "a checkpoint that a plan wrote" if self._were_planned else "a scheduler"
+            fix = _ATTACH_FIRST if self._were_planned else "Give the plan an `lr`."
+            with plan._located():
+                reason = f"is missing, and the groups' rates are no peaks: {cause} has set them"
+                raise PlanError(reason, fix, ("lr",))
+        if self._were_planned:
+            warn(f"the plan and history in the state that was loaded are dropped. {_ATTACH_FIRST}")
 
     def plan_defaults(self) -> dict[str, float | None]:
         """What stands in for an `lr` that the plan leaves out."""
         if not self._are_known:
-            return {}
+            return {"lr": None}
         rates = {rate for rate, filled in zip(self._rates, self._filled, strict=True) if filled}
         return {"lr": rates.pop() if len(rates) == 1 and set(self._scales) == {1} else None}
 
