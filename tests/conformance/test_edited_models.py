@@ -11,7 +11,7 @@ from lrplan import Plan
 PLAN = Plan(optimizer={"sgd": {"momentum": 0.5}}, lr=1)
 
 
-@pytest.fixture(params=["optax", "keras", "paddle"])
+@pytest.fixture(params=BINDINGS)
 def bind(request):
     def bound(shapes, **on_load):
         weights = {name: np.zeros(shape, "float32") for name, shape in shapes.items()}

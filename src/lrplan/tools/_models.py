@@ -48,7 +48,7 @@ def built(source: Any) -> Any:
 def _of_object(model: Any) -> Model:
     packages = {base.__module__.split(".")[0] for base in type(model).__mro__}
     if "keras" in packages:
-        from lrplan.keras._names import describe as describe_keras
+        from lrplan.keras._segments import describe_as_saved as describe_keras
 
         return describe_keras(model, {})[0]
     if "paddle" in packages:

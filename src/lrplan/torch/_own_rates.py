@@ -8,7 +8,7 @@ from lrplan._errors import PlanError, quote, warn
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
 from lrplan.torch._options import ParamGroup
-from lrplan.torch._params.groups import RUN_KEY
+from lrplan.torch._params.parts import RUN_KEY
 
 _ATTACH_FIRST = "To resume an lrplan checkpoint, attach first, and then call load_state_dict."
 _SCALES = ("lr_scale", "lr_mult")  # that timm's and Megatron's schedulers apply
