@@ -1,4 +1,4 @@
-"""The runs from which tests/fixtures/v1 was made. Pickles name this module, so it stays here."""
+"""The runs from which tests/fixtures was made. Pickles name this module, so it stays here."""
 
 import platform
 import warnings
@@ -132,3 +132,31 @@ def torch_train(model, optimizer, steps):
         optimizer.step()
         optimizer.zero_grad()
     return {name: param.tolist() for name, param in params.items()}
+
+
+# From here on, the runs of tests/fixtures/v2.
+PLAN_2 = {
+    "lr": 0.05,
+    "schedule": {"cosine": {"to": 0.1}},
+    "layer_decay": {"factor": 0.7, "layers": "blocks.*"},
+    "thaw": {"every": 2, "warmup": 3},
+    "plateau": {"patience": 0, "factor": 0.5, "against": "last"},
+    "rules": [{"depth": 0, "frozen_after": 7}, {"role": "hidden", "lr_mult": 2}],
+}
+EDITED = {**PLAN_2, "on_load": {"rename": {"classifier": "head"}, "reset": "blocks.1.fc.bias"}}
+
+
+def until_the_second_save(bind):
+    """A run that was resumed once with its head renamed, and has yet to thaw its last depth."""
+    shapes = {name.replace("head", "classifier"): shape for name, shape in SHAPES.items()}
+    first = bind(PLAN_2, arrays(0, shapes), TOTAL)
+    for step in range(3):
+        first.update(arrays(step + 1, shapes))
+    first.adjust(lambda run: [run.observe(metric) for metric in (1.0, 2.0)])
+    weights = {name.replace("classifier", "head"): w for name, w in first.weights().items()}
+    bound = bind(EDITED, weights, TOTAL)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lrplan.PlanChanged)
+        bound.load(first.save())
+    train(bound, range(3, 5))
+    return bound

@@ -287,8 +287,9 @@ class Run:
     ) -> None:
         """Let a new plan, length or unit size take over now. An argument that is left out stays.
 
-        The new plan's `on_change` and `blend` say how it takes over. With `restart`, even the
-        plan in force begins again.
+        A plan replaces the whole plan, and its `on_change` and `blend` say how. With `restart`,
+        even the plan in force begins again. To lengthen a run without a jump, pass
+        `run.plan.replace(on_change="continue")` with the new total.
 
         Args:
             plan: A `Plan`, a mapping or a file's path.
