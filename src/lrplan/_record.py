@@ -8,11 +8,12 @@ from inspect import Parameter, Signature, formatannotation
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 
+from annotated_types import Ge, Gt, Le
 from pydantic import (
+    AllowInfNan,
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Field,
     PlainValidator,
     ValidationError,
     WithJsonSchema,
@@ -76,12 +77,13 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(number)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(number)]
-Whole = Annotated[int, Field(ge=-(10**18), le=10**18), BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_whole)]
-PositiveCount = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_whole)]
+# Without `Field`: pydantic 2.10 leaks a field's default through it to others of the same alias.
+Real = Annotated[float, AllowInfNan(False), BeforeValidator(number)]
+NonNegative = Annotated[float, Ge(0), AllowInfNan(False), BeforeValidator(number)]
+Positive = Annotated[float, Gt(0), AllowInfNan(False), BeforeValidator(number)]
+Whole = Annotated[int, Ge(-(10**18)), Le(10**18), BeforeValidator(_whole)]
+Count = Annotated[int, Ge(0), Le(10**18), BeforeValidator(_whole)]
+PositiveCount = Annotated[int, Ge(1), Le(10**18), BeforeValidator(_whole)]
 ONE_OR_MORE = BeforeValidator(_as_list)
 
 

@@ -236,3 +236,16 @@ def test_saving_keeps_a_files_permissions(tmp_path):
     path.chmod(0o640)
     lrplan.Plan(lr=2).save(path)
     assert (path.stat().st_mode & 0o777, lrplan.load(path).lr) == (0o640, 2)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"layer_decay": {"layers": "*"}},
+        {"schedule": "exponential"},
+        {"lr": "paddle.exponential_decay"},
+    ],
+)
+def test_a_required_key_takes_no_default_from_another(keys):
+    with refused("missing"):
+        lrplan.load({"lr": 1, **keys})
