@@ -244,6 +244,7 @@ class TorchBinding(Binding):
             self._catch_up(checking=self.stepper.has_hooks())
         if self.controller.step == self._began:
             return
+        self.lookout.note_update()
         self._rank_check.after_update(self.controller)
         if self.edits and (text := self.edits.after_update()) is not None:
             watcher = self.edits.watcher

@@ -138,6 +138,10 @@ class Lookout:
         if self._weights_move(step) and not is_steady(era):
             raise PlanError(_MOVED.format(step), _COUNT_THEM)
 
+    def note_update(self) -> None:
+        """So that rolling back to one checkpoint again and again is not taken for a standstill."""
+        self._at = -1
+
     def await_first_step(self, count: Callable[[], int]) -> None:
         self._count = weakref.WeakMethod(count)
         self._await_step()
