@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 import lrplan
 
+# Collected for doctests, it would be imported again under another name, and redefine its curve.
+collect_ignore = ["tests/scripted.py"]
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel, on tiny tensors
