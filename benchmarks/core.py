@@ -1,5 +1,6 @@
 """The core alone: binding many names, adjusting at every update, and long histories."""
 
+import gc
 import json
 import time
 
@@ -82,6 +83,8 @@ def _ramp(changes, parameters):
 
 def growth():
     """Layer decay gives each ten parameters a group, so the groups grow with them."""
+    gc.collect()
+    gc.freeze()  # or one sweep over the frameworks' modules would land on the larger case alone
     print("\nTen times as many (at most 12x is wanted)")
     for title, sizes in {
         "100 -> 1,000 changes": ((100, 20), (1000, 20)),
