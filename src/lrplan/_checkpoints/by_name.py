@@ -55,7 +55,10 @@ def _check_whole(saved: Saved) -> None:
     eras = saved.timeline.eras
     # Momentum may have been added since a parameter's last update, and a parameter that the user
     # froze lost its moments. All else that was ever updated has them.
-    needed = set.intersection(*(set(moment_names(era.optimizer)) for era in eras))
+    always: dict[str, set[str]] = {}
+    for optimizer in (optimizer for era in eras for optimizer in era.optimizers.values()):
+        keys = set(moment_names(optimizer))
+        always[optimizer._algorithm] = always.get(optimizer._algorithm, keys) & keys
     models = {id(era.model): era.model for era in eras}.values()
     excused = {param.name for model in models for param in model.params if param.frozen}
     known = {name for model in models for name in model.by_name}
@@ -65,6 +68,8 @@ def _check_whole(saved: Saved) -> None:
             raise damaged(f"{quote(name)} is no parameter of its run")
         if type(count) is not int or not 0 <= count < 2**31:
             raise damaged(f"{quote(name)} has no valid count of updates")
+        last = next((era for era in reversed(eras) if name in era.index_of), None)
+        needed = always.get(last.algorithm_of(name), set()) if last else set()
         if missing := sorted(needed - own.keys()):
             if own or (count and name not in excused):
                 raise damaged(f"the {missing[0]} of {quote(name)} is missing")

@@ -24,12 +24,15 @@ def of_curves(era: Era) -> int:
         trust = schedule.settings.trust
         settings = Settings(*schedule.settings[:9])._replace(trust=trust and TrustRatio(*trust))
         curves = (era.rate_curve(schedule), era.decay_curve(schedule))
-        later = filter(None, schedule.settings[9:])  # as for keys, only where they are set
+        # As for keys, only where they are set.
+        later: list[object] = [*filter(None, schedule.settings[9:])]
+        if number := schedule.settings.optimizer:
+            later += [spell(era.optimizers[number]), era.option_curves.get(number)]
         return repr((settings, schedule.continue_scale, schedule.blend_from, curves, *later))
 
     texts = {schedule: text(schedule) for schedule in {group.schedule for group in era.groups}}
     rows = [(name, texts[era.group_of(name).schedule]) for name in sorted(era.index_of)]
-    return _digest((rows, era.option_curves, era.blend if era.blend[1] else None))
+    return _digest((rows, era.option_curves.get(0, {}), era.blend if era.blend[1] else None))
 
 
 def of_plan(first: Era) -> int:

@@ -72,6 +72,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
         "variants": dict(model.option_sets),
         "multipliers": dict(model.multipliers),
         **_those_set(rates=dict(model.rates), structure=spell(model.structure)),
+        **_those_set(algorithms=dict(model.algorithms)),
     }
 
 
@@ -153,6 +154,7 @@ class _Model(_Stored):
     multipliers: dict[str, _Amount]
     rates: dict[str, _Amount] = {}
     structure: tuple[_Module, ...] = ()
+    algorithms: dict[str, str] = {}
 
     def restored(self) -> Model:
         params = tuple(Param(*row) for row in self.params)
@@ -162,7 +164,8 @@ class _Model(_Stored):
             ahead = (fed >= step for step, (_, feeders) in enumerate(graph) for fed in feeders)
             if any(row >= index for _, row in children) or any(ahead):
                 raise ValueError("its model's structure is out of order")
-        return Model(params, self.ordered, *inherited, others, self.rates, self.structure)
+        later = (self.rates, self.structure, self.algorithms)
+        return Model(params, self.ordered, *inherited, others, *later)
 
 
 class _Group(_Stored):
@@ -182,12 +185,13 @@ class _Group(_Stored):
     base: _Factor
     stop: _Step | None = None
     warms_up: bool = False
+    optimizer: _RuleIndex = 0
 
     def restored(self, era: Era) -> Group:
         settings = Settings(*(getattr(self, key) for key in (*_SETTINGS, *_LATER_SETTINGS)))
         settings = settings._replace(trust=self.trust and TrustRatio(*self.trust))
         schedule = GroupSchedule(settings, self.begins, self.fit, self.blend_from)
-        return Group(self.label, [], era.optimizer, schedule, self.base, self.base)
+        return era.new_group(self.label, [], schedule, self.base)
 
 
 class _Event(_Stored):

@@ -26,7 +26,8 @@ def resolutions(era: Era) -> Mapping[str, Resolution]:
 def _applied(era: Era) -> Mapping[str, Resolution]:
     plan = era.request.plan
     # Format 1 had only layer decay. Where depths decide more, the peaks do not tell them.
-    if not plan.layer_decay or plan.thaw or any(rule.depth or rule.role for rule in plan.rules):
+    by_place = plan.optimizer.name == "muon" or any(r.depth or r.role for r in plan.rules)
+    if not plan.layer_decay or plan.thaw or by_place:
         return era.resolutions
     with contextlib.suppress(PlanError):
         if all(era.resolutions[n].settings.peak == g.peak for g in era.groups for n in g.names):

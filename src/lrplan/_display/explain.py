@@ -24,6 +24,11 @@ def explain(era: Era, step: int, name: str) -> str:
     rows.append(
         ("decay", f"{era.decay(index, step):.6g} {_source(era, param.name, 'weight_decay')}")
     )
+    plan, group = era.request.plan, era.groups[index]
+    if any(rule.optimizer for rule in plan.rules) or plan.optimizer.name == "muon":
+        rows.append(
+            ("optimizer", f"{flow(group.optimizer)} {_source(era, param.name, 'optimizer')}")
+        )
     if trust := era.groups[index].trust:
         rows.append(("trust", f"{flow(trust._asdict())} {_source(era, param.name, 'trust')}"))
     return "\n".join(map(printable, [head, *(f"  {key:<12}{text}" for key, text in rows)]))

@@ -29,11 +29,11 @@ def same_curves(old: Era, new: Era) -> bool:
 
     def course(era: Era, group: Group) -> object:
         curves = (era.rate_curve(group.schedule), era.decay_curve(group.schedule))
+        options = era.option_curves.get(group.optimizer_number, {}).values()
         turns = [turn for turn in group.turns if turn > new.step]
-        return group.frozen(new.step), turns, list(map(ahead, curves))
+        return group.frozen(new.step), turns, list(map(ahead, (*curves, *options)))
 
-    before, after = ([*map(ahead, era.option_curves.values())] for era in (old, new))
-    return before == after and all(
+    return all(
         course(old, was) == course(new, new.groups[index]) for was, index in _pairs(old, new)
     )
 

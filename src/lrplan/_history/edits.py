@@ -46,16 +46,21 @@ def edit_of(
         return Edit()
     spent = saved_under or OnLoad()
     rename = {old: new for old, new in wanted.rename if (old, new) not in spent.rename}
+    whole = model.whole()
+    # An entry may be for the part of the model that another optimizer trains.
+    theirs = _beginnings(whole.by_name.keys() - model.by_name.keys()) if rename else set()
+    ours = _beginnings(saved) if theirs else set()
+    rename = {old: new for old, new in rename.items() if new not in theirs or old in ours}
     with within("on_load", "rename"):
         changes = list(_renames(rename, saved, model))
     patterns = [pattern for pattern in wanted.reset or () if pattern not in (spent.reset or ())]
     try:
         with within("on_load", "reset"):
-            names = select(patterns, model.by_name)
+            names = select(patterns, whole.by_name)
     except PlanError as mistake:
         mistake._fix += " `reset` takes today's names, after any `rename`."
         raise
-    reset = dict.fromkeys(model.by_name[name].name for name in names)
+    reset = dict.fromkeys(model.by_name[name].name for name in names if name in model.by_name)
     if reset:
         changes.append(f"on_load gives fresh moments to {some(reset)}")
     return Edit(rename, frozenset(reset), tuple(changes))

@@ -11,7 +11,7 @@ from lrplan._history.handover import Handover, start_of, thaws_after
 from lrplan._parameters.param import Model
 from lrplan._rates.checks import check
 from lrplan._rates.era import Era
-from lrplan._rates.groups import Group, GroupSchedule, label_groups
+from lrplan._rates.groups import GroupSchedule, label_groups
 from lrplan._rates.request import Request
 from lrplan._schedules.clock import Clock, Frame
 
@@ -130,8 +130,7 @@ def _fill(
             known[key] = members.setdefault(carry(name), [])
         known[key].append(name)
     era.groups = [
-        Group("", names, era.optimizer, schedule, factor, factor)
-        for (schedule, factor), names in members.items()
+        era.new_group("", names, schedule, factor) for (schedule, factor), names in members.items()
     ]
     label_groups(era.groups, era.request.plan, era.resolutions)
     check(era)

@@ -12,6 +12,7 @@ from lrplan._errors import PlanError
 from lrplan._history.differences import parameter_differences, plan_differences, report
 from lrplan._history.edits import Edit, renamed
 from lrplan._history.handover import Handover
+from lrplan._history.moments import check_moments_fit
 from lrplan._history.plateau import PlateauState
 from lrplan._history.takeover import take_over
 from lrplan._parameters.param import Model
@@ -120,7 +121,7 @@ class Timeline:
         """The timeline after a change now. This one stays as it is. For `how`, see `take_over`."""
         old = self.era
         new, handover, mode = take_over(old, self.step, request, model, how, edit.rename)
-        _check_moments_fit(old, new)
+        check_moments_fit(old, new, edit.reset if cause == "resume" else None)
         handover.check_ratios(self._blended_from())
         changes = plan_differences(old.request, request)
         changes += [*edit.changes, *parameter_differences(old, new)]
@@ -188,15 +189,6 @@ def _same_settings(old: Era, new: Era) -> bool:
         for group in old.groups
         for name in group.names
     )
-
-
-def _check_moments_fit(old: Era, new: Era) -> None:
-    if old.algorithm != new.algorithm:
-        raise PlanError(
-            f"the run's optimizer is {old.algorithm}, and its state does not fit {new.algorithm}",
-            "Keep the optimizer. Or build the new one, load no state into it, and call "
-            "`run.advance(n)` with the number of updates that are done.",
-        )
 
 
 def _entry(adjustment: Adjustment) -> dict[str, Any]:

@@ -172,6 +172,7 @@ class Model:
     rates: Mapping[str, float] = field(default_factory=dict)  # the peaks, if the plan gives none
     # Its layers' types, and what feeds what. A model that was saved without them is the same one.
     structure: Structure = field(default=(), compare=False)
+    algorithms: Mapping[str, str] = field(default_factory=dict)  # if the user built several
 
     def __post_init__(self) -> None:
         if not self.params:
@@ -187,6 +188,10 @@ class Model:
     def by_name(self) -> dict[str, Param]:
         """Every name, aliases too."""
         return {name: p for p in self.params for name in (p.name, *p.aliases)}
+
+    def algorithm_of(self, name: str) -> str | None:
+        """That of the user's optimizer that holds it."""
+        return self.algorithms.get(name, self.algorithm)
 
     def whole(self) -> Model:
         """With the other optimizers' parameters, which have a say in how deep each block lies."""

@@ -1,26 +1,28 @@
 """The optimizers that a plan can name, and their options. Names and defaults are torch's."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from lrplan._errors import PlanError, nearest, quote, within
-from lrplan._record import NonNegative, ParsedBy, Record
+from lrplan._plan.options import ANY_CASE
+from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, PositiveCount, Record, Whole
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.phase import Amount, Phases
 
 _Fraction = Annotated[NonNegative, Field(lt=1)]
+_ADVICE = {
+    "betas": "Write `beta1` and `beta2`.",
+    "lr": "`lr` is a key of the plan itself.",
+    "weight_decay": "`weight_decay` is a key of the plan itself.",
+    "amsgrad": "Write `optimizer: amsgrad`.",
+}
 
 
 class Optimizer(Record):
     name: ClassVar[str]
 
-    _advice = {
-        "betas": "Write `beta1` and `beta2`.",
-        "lr": "`lr` is a key of the plan itself.",
-        "weight_decay": "`weight_decay` is a key of the plan itself.",
-        "amsgrad": "Write `optimizer: amsgrad`.",
-    }
+    _advice = _ADVICE
 
     def _check(self) -> None:
         for key in ("momentum", "beta1"):
@@ -40,8 +42,20 @@ class Optimizer(Record):
 
     @property
     def _algorithm(self) -> str:
-        """What the saved moments mean. A run cannot change it."""
+        """What the saved moments mean. A parameter cannot change it and keep them."""
         return self.name
+
+    def _over(self, other: "Optimizer") -> "Optimizer":
+        """With the options that only the other has, if that is the same optimizer.
+
+        Only then is it known whether an option lacks one that it needs.
+        """
+        with within(self.name):
+            same = self.name == other.name
+            merged = type(self)(**{**other._written(), **self._written()}) if same else self
+            if isinstance(merged, Sgd) and merged.nesterov and merged.momentum == 0:
+                raise PlanError("needs momentum", "Add `momentum: 0.9`.", ("nesterov",))
+        return merged
 
 
 def check_momentum(value: float) -> float:
@@ -74,8 +88,6 @@ class Sgd(Optimizer):
 
     def _check(self) -> None:
         super()._check()
-        if self.nesterov and self.momentum == 0:
-            raise PlanError("needs momentum", "Add `momentum: 0.9`.", ("nesterov",))
         if self.dampening and (self.nesterov or self.rate_in_momentum):
             other = "nesterov" if self.nesterov else "rate_in_momentum"
             raise PlanError(f"does not go with {other}", "Remove one of them.", ("dampening",))
@@ -148,7 +160,44 @@ class RmsProp(Optimizer):
     momentum: Amount = 0.0
 
 
-OPTIMIZERS = {each.name: each for each in (Sgd, Adam, Amsgrad, AdamW, RmsProp, Lars, Lamb)}
+class Muon(Optimizer):
+    """Momentum whose update is orthogonalised, matrix by matrix. Weight decay is decoupled.
+
+    As the plan's optimizer it takes the matrices with `role: hidden`, and AdamW takes the rest.
+
+    Args:
+        momentum: The share of the average gradient that is kept at each update, below 1. A number,
+            or a schedule of absolute values.
+        nesterov: Whether to use Nesterov's momentum.
+        ns_steps: The number of Newton-Schulz iterations, below 100.
+        eps: The least norm that a matrix is divided by before them.
+        scale: What multiplies the update. `adamw` is `0.2 sqrt(max(outputs, inputs))`, which gives
+            it about the size of AdamW's, so that one `lr` serves both. `original` is
+            `sqrt(max(1, outputs / inputs))`.
+        input_axes: For Optax, which sees no layers: the axes of a kernel that are its inputs.
+    """
+
+    name = "muon"
+
+    momentum: Amount = 0.95
+    nesterov: bool = True
+    ns_steps: Annotated[PositiveCount, Field(lt=100)] = 5
+    eps: NonNegative = 1e-7
+    scale: Annotated[Literal["adamw", "original"], ANY_CASE] = "adamw"
+    input_axes: Annotated[tuple[Whole, ...], Field(min_length=1), ONE_OR_MORE] | None = None
+
+    _advice = {
+        **_ADVICE,
+        "adjust_lr_fn": "Write `scale: adamw` for match_rms_adamw, or `scale: original`.",
+        **dict.fromkeys(
+            ("betas", "beta1", "beta2"),
+            "For AdamW's options, make it the plan's optimizer and add the rule "
+            "{role: hidden, optimizer: muon}.",
+        ),
+    }
+
+
+OPTIMIZERS = {each.name: each for each in (Sgd, Adam, Amsgrad, AdamW, RmsProp, Lars, Lamb, Muon)}
 
 
 def _parse(spec: object) -> Optimizer:

@@ -16,7 +16,7 @@ from lrplan._errors import PlanError, quote, warn, within
 from lrplan._plan.files import PlanFile, write
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
 from lrplan._plan.options import ANY_CASE, LayerDecaySpec, OnLoad, PlateauSpec, TrustSpec
-from lrplan._plan.rule import SELECTORS, Rule
+from lrplan._plan.rule import AN_OPTION, SELECTORS, Rule
 from lrplan._plan.thaw import ThawSpec
 from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
 from lrplan._schedules.layout import check_shape
@@ -24,7 +24,6 @@ from lrplan._schedules.lengths import Length, Span, Total
 from lrplan._schedules.phase import Amount, PhaseList, Phases
 
 _AN_ARGUMENT = "That is an argument, passed beside the plan, as it depends on the data."
-_AN_OPTION = "That is an option of the optimizer, as in `optimizer: {sgd: {momentum: 0.9}}`."
 
 
 class Plan(PlainPickle):
@@ -36,11 +35,12 @@ class Plan(PlainPickle):
 
     Args:
         optimizer: A name, or a name with options: `{sgd: {momentum: 0.9}}`. The names are sgd,
-            adam, amsgrad, adamw, rmsprop, lars and lamb.
+            adam, amsgrad, adamw, rmsprop, lars, lamb and muon. Muon takes the hidden matrices, and
+            leaves the rest to adamw.
         lr: The peak learning rate. Or a schedule of absolute rates, which rules out `schedule` and
             a rule's `lr`.
-        weight_decay: A number, or a schedule of absolute values. It is decoupled under adamw and
-            lamb, and otherwise added to the gradient.
+        weight_decay: A number, or a schedule of absolute values. It is decoupled under adamw, lamb
+            and muon, and otherwise added to the gradient.
         total: The length of the whole run from update 0, in updates, epochs, samples or tokens. If
             it is also passed as an argument beside the plan, the two must agree.
         schedule: A phase or a list of phases, whose curve multiplies every peak. If left out, the
@@ -99,7 +99,7 @@ class Plan(PlainPickle):
         **dict.fromkeys(
             ("updates_per_epoch", "samples_per_update", "tokens_per_update"), _AN_ARGUMENT
         ),
-        **dict.fromkeys(("momentum", "betas", "beta1", "beta2", "eps", "nesterov"), _AN_OPTION),
+        **dict.fromkeys(("momentum", "betas", "beta1", "beta2", "eps", "nesterov"), AN_OPTION),
     }
 
     def __init__(self, /, **keys: Any) -> None:  # or a type checker may refuse lr="1e-3"
@@ -164,7 +164,15 @@ class Plan(PlainPickle):
                 with within(key):
                     check_shape(phases, absolute=key != "schedule")
         self._check_peak(self.schedule, self.lr)
-        self._check_trust(self.trust)
+        with within("optimizer"):
+            self.optimizer._over(self.optimizer)
+        # Under mixed optimizers it shows only once a rule's parameters are known.
+        all_lamb = {
+            self.optimizer.name,
+            *(r.optimizer.name for r in self.rules if r.optimizer),
+        } == {"lamb"}
+        if all_lamb:
+            check_trust_under_lamb(self.trust)
         for index, rule in enumerate(self.rules):
             with within("rules", index):
                 if rule.lr is not None and isinstance(self.lr, Phases):
@@ -172,7 +180,11 @@ class Plan(PlainPickle):
                     raise PlanError("is ruled out, as the plan's lr is a schedule", fix, ("lr",))
                 if not (isinstance(self.lr, Phases) and base_rates(rule.schedule)):
                     self._check_peak(rule.schedule, self.lr if rule.lr is None else rule.lr)
-                self._check_trust(rule.trust)
+                if all_lamb:
+                    check_trust_under_lamb(rule.trust)
+                with within("optimizer"):
+                    if rule.optimizer:
+                        rule.optimizer._over(self.optimizer)
 
     @staticmethod
     def _check_peak(schedule: Phases | None, peak: float | Phases) -> None:
@@ -188,11 +200,6 @@ class Plan(PlainPickle):
                 "Write it as the plan's `lr`. Or give `lr: 1` beside it, or make its own rate 1.",
                 ("schedule",),
             )
-
-    def _check_trust(self, trust: TrustSpec | None) -> None:
-        if trust and self.optimizer.name == "lamb":
-            for key in sorted(trust.model_fields_set - {"min", "max"}):
-                raise PlanError("has no effect under lamb", "Keep `min` and `max`.", ("trust", key))
 
     @contextmanager
     def _located(self) -> Iterator[None]:
@@ -217,6 +224,11 @@ allow_weights_only(Plan, PlanWithoutLr, Rule)
 
 def plan_of_keys(keys: Mapping[str, Any], may_lack_lr: bool) -> Plan:
     return (PlanWithoutLr if may_lack_lr and keys.get("lr") is None else Plan)(**keys)
+
+
+def check_trust_under_lamb(trust: TrustSpec | None) -> None:
+    for key in sorted(trust.model_fields_set - {"min", "max"}) if trust else ():
+        raise PlanError("has no effect under lamb", "Keep `min` and `max`.", ("trust", key))
 
 
 def base_rates(schedule: Phases | float | None) -> list[float]:

@@ -9,6 +9,7 @@ from lrplan._errors import PlanError, nearest, quote, within
 from lrplan._parameters.param import KINDS
 from lrplan._parameters.patterns import Patterns
 from lrplan._parameters.roles import ROLES
+from lrplan._plan.optimizers import OptimizerSpec
 from lrplan._plan.options import TrustSpec
 from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, PlainPickle
 from lrplan._schedules.layout import check_shape
@@ -24,8 +25,9 @@ SETTINGS = {
     "frozen": ("frozen", "frozen_until"),
     "frozen_after": ("frozen_after",),
     "trust": ("trust",),
+    "optimizer": ("optimizer",),
 }
-
+AN_OPTION = "That is an option of the optimizer, as in `optimizer: {sgd: {momentum: 0.9}}`."
 
 _DEPTH = r"[0-9]{1,9}(\.\.[0-9]{0,9})?|\.\.[0-9]{1,9}"
 
@@ -115,6 +117,8 @@ class Rule(PlainPickle):
             combines with `frozen_until`.
         trust: Trust options, merged over the plan's. True turns trust ratios on for these
             parameters, and false exempts them.
+        optimizer: Their optimizer: a name, or a name with options. If it is the plan's, these
+            options are merged over the plan's.
 
     Raises:
         PlanError: If a key is unknown, a value is invalid, both keys of one setting are given, or
@@ -142,6 +146,7 @@ class Rule(PlainPickle):
     frozen_until: Length | None = None
     frozen_after: Length | None = None
     trust: TrustSpec | None = None
+    optimizer: OptimizerSpec | None = None
 
     _advice = {
         "decay_mult": "Write `wd_mult`.",
@@ -150,7 +155,7 @@ class Rule(PlainPickle):
         ),
         "params": "Select parameters by name, with `match`.",
         "pattern": "Write `match`.",
-        "optimizer": "A plan has one optimizer; give that part of the model a plan of its own.",
+        **dict.fromkeys(("momentum", "betas", "beta1", "beta2", "eps", "nesterov"), AN_OPTION),
     }
 
     def __init__(self, /, **keys: Any) -> None:  # or a type checker may refuse lr="1e-3"
@@ -183,6 +188,16 @@ class Rule(PlainPickle):
             if isinstance(spelled.get(key), list) and len(spelled[key]) == 1:
                 [spelled[key]] = spelled[key]
         return dict(spelled)
+
+    @property
+    def _merged(self) -> object:
+        """What goes over the plan's options. There a default that is written out counts."""
+        return self.trust, self.optimizer and self.optimizer.model_fields_set
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and super().__eq__(other) and self._merged == other._merged
+
+    __hash__ = PlainPickle.__hash__
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{key}={value!r}' for key, value in self._spelled().items())})"

@@ -19,7 +19,7 @@ def check(era: Era) -> None:
     for curve in curves.values():
         for step in _probes(era, curve):
             checked_value(curve, step)
-    for curve in era.option_curves.values():
+    for curve in (curve for some in era.option_curves.values() for curve in some.values()):
         for step in _probes(era, curve):
             era.scheduled_options(step)
     if math.inf in (value for group in era.groups for value in (group.peak, group.settings.decay)):

@@ -13,6 +13,7 @@ from lrplan._errors import PlanError, within
 from lrplan._parameters.param import Model
 from lrplan._parameters.patterns import select
 from lrplan._plan.optimizers import Optimizer, check_momentum
+from lrplan._rates.algorithms import optimizer_of, path_of
 from lrplan._rates.groups import Group, GroupSchedule, slug, unused
 from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
@@ -80,10 +81,25 @@ class Era:
         """For what all groups share: the stock class, and the moments that a state holds."""
         return self.request.plan.optimizer
 
+    @functools.cached_property
+    def optimizers(self) -> dict[int, Optimizer]:
+        """Those in use, by each group's `optimizer_number`."""
+        return {g.optimizer_number: g.optimizer for g in self.groups if not g.user_frozen}
+
     @property
     def algorithm(self) -> str:
-        """What the moments mean."""
-        return self.model.algorithm or self.optimizer._algorithm
+        """What the moments mean. Several are joined by "+"."""
+        algorithms = {optimizer._algorithm for optimizer in self.optimizers.values()}
+        return self.model.algorithm or "+".join(sorted(algorithms))
+
+    def algorithm_of(self, name: str) -> str:
+        return self.model.algorithm_of(name) or self.group_of(name).optimizer._algorithm
+
+    def new_group(
+        self, label: str, names: list[str], schedule: GroupSchedule, base: float
+    ) -> Group:
+        optimizer = optimizer_of(self.request.plan, schedule.settings.optimizer)
+        return Group(label, names, optimizer, schedule, base, base)
 
     def group_of(self, name: str) -> Group:
         return self.groups[self.index_of[name]]
@@ -154,12 +170,15 @@ class Era:
         return self._decay_curves[rule]
 
     @functools.cached_property
-    def option_curves(self) -> dict[str, Curve]:
-        return {
-            key: self._fit(value, self.origin, "optimizer", self.optimizer.name, key)
-            for key, value in self.optimizer.__dict__.items()
-            if isinstance(value, Phases)
-        }
+    def option_curves(self) -> dict[int, dict[str, Curve]]:
+        """The scheduled options of each of the `optimizers` that has any."""
+        curves: dict[int, dict[str, Curve]] = {}
+        for number, optimizer in self.optimizers.items():
+            for key, value in optimizer.__dict__.items():
+                if isinstance(value, Phases):
+                    curve = self._fit(value, self.origin, *path_of(number), optimizer.name, key)
+                    curves.setdefault(number, {})[key] = curve
+        return curves
 
     def _fit(self, phases: Any, begin: int, *path: str | int) -> Curve:
         if phases is None:
@@ -266,11 +285,13 @@ class Era:
         all_frozen = 0 < len(groups) == len(names) and all(group.frozen(step) for group in groups)
         return self.request.plan.freeze_stats and all_frozen
 
-    def scheduled_options(self, step: int) -> dict[str, float]:
-        options = {}
-        for key, curve in self.option_curves.items():
-            with within("optimizer", self.optimizer.name, key):
-                options[key] = check_momentum(checked_value(curve, step))
+    def scheduled_options(self, step: int) -> dict[int, dict[str, float]]:
+        """For each of the `optimizers`, the values of its options that are schedules."""
+        options: dict[int, dict[str, float]] = {number: {} for number in self.optimizers}
+        for number, curves in self.option_curves.items():
+            for key, curve in curves.items():
+                with within(*path_of(number), self.optimizers[number].name, key):
+                    options[number][key] = check_momentum(checked_value(curve, step))
         return options
 
     def selected(self, match: Match) -> set[str]:

@@ -37,6 +37,7 @@ class Group:
         self.settings = settings = self.schedule.settings
         self.name, self.peak, self.has_decay = settings.name, settings.peak, settings.decay > 0
         self.trust: TrustRatio | None = settings.trust
+        self.optimizer_number = settings.optimizer  # equal for groups with one optimizer
         self.user_frozen, self.option_set = settings.user_frozen, settings.option_set
         self.ever_trains, self.always_trains = (
             settings.thaw is not None,
@@ -71,6 +72,7 @@ def label_groups(groups: list[Group], plan: Plan, resolutions: Mapping[str, Reso
         fallback = "frozen" if settings.user_frozen else "/".join(rules_of(group)) or "default"
         group.label = settings.name or fallback
     _tell_apart(groups, lambda group: "/".join(rules_of(group)) if group.settings.name else "")
+    _tell_apart(groups, lambda group: group.optimizer.name)
     _tell_apart(groups, depth_of)
     _tell_apart(groups, lambda group: shared_prefix(group.names))
     taken: set[str] = set()

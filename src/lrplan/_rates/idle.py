@@ -27,6 +27,9 @@ def warn_of_idle_settings(era: Era) -> None:
         "frozen" in dict(r.winners) or r.settings.user_frozen for r in era.resolutions.values()
     ):
         warn("thaw has no effect: a rule's own freezing wins, and every parameter has one")
+    in_use = {optimizer.name for optimizer in era.optimizers.values()}
+    if plan.optimizer.name == "muon" and "muon" not in in_use and not era.model.others:
+        warn("muon has no effect: it takes the matrices with `role: hidden`, and none is left")
     if plan.freeze_stats and not any(
         param.kind == "norm" and not era.group_of(param.name).always_trains
         for param in era.model.params
@@ -39,7 +42,9 @@ def _reasons(rule: Rule, won: dict[str, list[Resolution]]) -> Iterator[str]:
         key, value = rule._settings().get(setting, (setting, None))
         heeding = [each.settings for each in resolutions if not each.settings.user_frozen]
         # A rule that asks for less, such as no decay, has what it wants of a frozen layer.
-        asks_to_train = key != "trust" and (value is False if key == "frozen" else value)
+        asks_to_train = key not in ("trust", "optimizer") and (
+            value is False if key == "frozen" else value
+        )
         if not heeding and asks_to_train and not rule.optional:
             what = "will thaw nothing" if setting == "frozen" else f"sets {key} in vain"
             yield f"{what}: {_USER_FROZE}"

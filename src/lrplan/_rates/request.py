@@ -98,9 +98,8 @@ class Request:
         return self._compared(model) == other._compared(model)
 
     def same_but_for_lengths(self, other: Request, model: Model) -> bool:
-        # An option of `trust` that a rule writes out counts, even at its default.
         plans = (self.plan, other.plan)
-        mine, theirs = ([plan.trust, *(rule.trust for rule in plan.rules)] for plan in plans)
+        mine, theirs = ([plan.trust, *(rule._merged for rule in plan.rules)] for plan in plans)
         before, after = self._compared(model), other._compared(model)
         return mine == theirs and without_lengths(before) == without_lengths(after)
 

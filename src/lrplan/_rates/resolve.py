@@ -8,8 +8,10 @@ from lrplan._errors import KeyPath, PlanError, quote, within
 from lrplan._parameters.depth import exponents
 from lrplan._parameters.param import Model
 from lrplan._parameters.roles import roles
+from lrplan._plan.optimizers import Muon, Optimizer
 from lrplan._plan.options import LayerDecay, Trust
-from lrplan._plan.plan import Plan, PlanWithoutLr
+from lrplan._plan.plan import Plan, PlanWithoutLr, check_trust_under_lamb
+from lrplan._rates import algorithms
 from lrplan._rates.selection import Selector, Winners
 from lrplan._schedules.clock import Frame
 from lrplan._schedules.lengths import Span
@@ -33,6 +35,7 @@ class Settings(NamedTuple):
     option_set: int = 0
     stop: int | None = None  # the first update after the thaw that no longer moves it
     warms_up: bool = False  # after the thaw, over the length that the plan's `thaw` gives
+    optimizer: int = algorithms.THE_PLANS
 
     def frozen(self, step: int) -> bool:
         return self.thaw is None or not self.thaw <= step < (self.stop or math.inf)
@@ -45,7 +48,7 @@ class Resolution(NamedTuple):
     winners: Winners
     depth: int | None
     factors: tuple[tuple[str, float], ...] = ()  # of the peak, by name
-    role: str | None = None  # only if a rule selects by it
+    role: str | None = None  # only if the plan has a use for it
     unheeded: Winners = ()  # the winners of a parameter that the user froze
 
 
@@ -56,12 +59,14 @@ class _Own(NamedTuple):
     decay: float | None = None
     option_set: int = 0
     multiplier: float = 1.0
+    algorithm: str | None = None
 
 
 def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
     """Each parameter's resolution, by name. Parameters that fare alike share one."""
-    depths = _found(exponents, plan, model, "depth", "layer_decay", "thaw")
-    role_of = _found(roles, plan, model, "role")
+    depths = _found(exponents, plan, model, "depth", layer_decay=plan.layer_decay, thaw=plan.thaw)
+    splits = isinstance(plan.optimizer, Muon) and model.algorithm != algorithms.USERS_MUON
+    role_of = _found(roles, plan, model, "role", optimizer=splits)
     selector = Selector(plan.rules, model, depths, role_of)
     winners = [selector.winners(param) for param in model.params]
     selector.check_every_rule_counts()
@@ -70,18 +75,22 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
     known: dict[tuple[Any, ...], Resolution] = {}
     resolutions = {}
     own = _Own()
+    to_muon = {("optimizer", i) for i, r in enumerate(plan.rules) if isinstance(r.optimizer, Muon)}
     for param, won in zip(model.params, winners, strict=True):
         name = param.name
         if keeps_rates and not (name in model.rates or param.frozen or "lr" in _values(plan, won)):
             fix = f"Give `lr` a value: {quote(name)} has no rate from an optimizer of your own."
             fix += " Under Trainer, keep_optimizer=True keeps the trainer's."
             raise PlanError("is missing or empty", fix, ("lr",))
+        for _, rule in to_muon.intersection(won) if to_muon and not param.frozen else ():
+            algorithms.check_is_a_matrix(param, rule)
         if model.algorithm or model.multipliers:
             own = _Own(
                 model.rates.get(name) if keeps_rates else None,
                 model.decays.get(name) if keeps_decay else None,
                 model.option_sets.get(name, 0),
                 model.multipliers.get(name, 1.0),
+                model.algorithm_of(name),
             )
         key = (won, depths.get(name), role_of.get(name), param.frozen, own)
         if (resolution := known.get(key)) is None:
@@ -91,10 +100,10 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
 
 
 def _found(
-    find: Callable[..., dict[str, Any]], plan: Plan, model: Model, selector: str, *keys: str
+    find: Callable[..., dict[str, Any]], plan: Plan, model: Model, selector: str, **keys: object
 ) -> dict[str, Any]:
     """Each parameter's depth or role, if that selector or one of these keys has a use for it."""
-    uses: list[KeyPath] = [(key,) for key in keys if getattr(plan, key)]
+    uses: list[KeyPath] = [(key,) for key, asks in keys.items() if asks]
     uses += [("rules", i, selector) for i, rule in enumerate(plan.rules) if getattr(rule, selector)]
     if not uses:
         return {}
@@ -144,8 +153,9 @@ def _resolution(
         decay = 1.0
 
     thaw, stop = _training_span(plan, frame, winners, depth or 0)
-    with within(*(("rules", index_of["trust"]) if "trust" in values else ()), "trust"):
-        trust = _trust(plan, values.get("trust"))
+    optimizer = algorithms.number_for(plan, index_of.get("optimizer"), role, own.algorithm)
+    with within(*(("rules", index_of["trust"]) if "trust" in values else ())):
+        trust = _trust(plan, algorithms.optimizer_of(plan, optimizer), values.get("trust"))
     names = dict.fromkeys(plan.rules[i].name for i in sorted(index_of.values()))
     settings = Settings(
         peak=peak,
@@ -158,6 +168,7 @@ def _resolution(
         option_set=own.option_set,
         stop=stop,
         warms_up=bool(plan.thaw and plan.thaw.warmup.amount and "frozen" not in index_of),
+        optimizer=optimizer,
     )
     return Resolution(settings, winners, depth, tuple(factors.items()), role)
 
@@ -192,9 +203,12 @@ def _first_with(plan: Plan, key: str, phases: Phases | None) -> int:
     return next(i for i, rule in enumerate(plan.rules) if getattr(rule, key) == phases)
 
 
-def _trust(plan: Plan, own: Trust | bool | None) -> TrustRatio | None:
-    by_default = plan.optimizer.name in ("lars", "lamb") if plan.trust is None else plan.trust
+def _trust(plan: Plan, optimizer: Optimizer, own: Trust | bool | None) -> TrustRatio | None:
+    if optimizer.name == "lamb" and isinstance(own, Trust):
+        check_trust_under_lamb(own)
+    by_default = optimizer.name in ("lars", "lamb") if plan.trust is None else plan.trust
     if not (by_default if own is None else own):
         return None
     written = [each._written() for each in (plan.trust, own) if isinstance(each, Trust)]
-    return TrustRatio(**Trust(**{k: v for each in written for k, v in each.items()}).__dict__)
+    with within("trust"):
+        return TrustRatio(**Trust(**{k: v for each in written for k, v in each.items()}).__dict__)

@@ -1,9 +1,10 @@
 """Which rules win for each parameter, and which rules are mistakes."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 
-from lrplan._errors import PlanError, quote, within
+from lrplan._errors import PlanError, quote, warn, within
 from lrplan._parameters.param import Model, Param
 from lrplan._parameters.patterns import Found, Matcher, check_pattern
 from lrplan._plan.rule import SELECTORS, Rule, depths_in
@@ -91,6 +92,24 @@ class Selector:
         )
 
     def check_every_rule_counts(self) -> None:
+        """In the whole model, so that the optimizers of its parts can share one plan."""
+        if (whole := self._model.whole()) is self._model:
+            return self._check()
+        suits_its_own = False
+        with contextlib.suppress(PlanError):
+            self._check()
+            suits_its_own = True
+        self._model = whole
+        for param in whole.params:
+            self.winners(param)
+        try:
+            return self._check()
+        except PlanError as mistake:
+            if not suits_its_own:
+                raise
+            return warn(f"with the parameters that other optimizers train, {mistake}")
+
+    def _check(self) -> None:
         for index, rule in enumerate(self._rules):
             with within("rules", index):
                 self._check_patterns(index, rule)

@@ -13,7 +13,7 @@ class Rows(NamedTuple):
     rates: Number  # before adjustments, and whether frozen or not
     decays: Number
     training: Number
-    options: dict[str, Number]  # the scheduled ones
+    options: dict[int, dict[str, Number]]  # the scheduled ones, for each of the era's `optimizers`
 
 
 def rows_at(era: Era, names: Sequence[str], step: Number) -> Rows:
@@ -44,7 +44,10 @@ def rows_at(era: Era, names: Sequence[str], step: Number) -> Rows:
     reached = step >= array([min(thaw or 0, xp.last_step) for thaw in thaws])
     if any(stops := [schedule.settings.stop for schedule in schedules]):
         reached &= step <= array([min((stop or 2**63) - 1, xp.last_step) for stop in stops])
-    options = {key: evaluate(curve, step) for key, curve in era.option_curves.items()}
+    options = {
+        number: {key: evaluate(c, step) for key, c in era.option_curves.get(number, {}).items()}
+        for number in era.optimizers
+    }
     return Rows(rates, decays, reached & array([thaw is not None for thaw in thaws]), options)
 
 

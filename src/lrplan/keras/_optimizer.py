@@ -254,7 +254,7 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
         era, rows, names = self._era, self._rows(), self._binding.names
         planned = era.optimizer
-        options = planned.__dict__ | {key: ops.reshape(v, ()) for key, v in rows.options.items()}
+        options = planned.__dict__ | {key: ops.reshape(v, ()) for key, v in rows.options[0].items()}
         debias = rules.debiasing(
             planned, options, ops.cast(self._counts.value + 1, "float32"), _ARRAYS
         )

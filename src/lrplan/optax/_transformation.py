@@ -166,7 +166,7 @@ class _Bound:
         scales = self._scales(lr_scale)
         marks, eras = Fingerprints(*state.marks), _curves.eras_of(self.mark, self.era)
         rows, known = self._rows(state, eras)
-        options = self.optimizer.__dict__ | rows.options
+        options = self.optimizer.__dict__ | rows.options[0]
         debias = rules.debiasing(self.optimizer, options, state.count + 1.0, jnp)
         table = jnp.stack([rows.rates, rows.decays, rows.training, *debias], 1)
         tables = _cut_up(table, self.leaves, state.step)

@@ -178,7 +178,7 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             for name, (_, grad) in zip(names, pairs, strict=True):
                 index, count = era.index_of[name], self._counts.get(name, 0) + 1
                 optimizer, trust = era.groups[index].optimizer, era.groups[index].trust
-                options = optimizer.__dict__ | scheduled
+                options = optimizer.__dict__ | scheduled[era.groups[index].optimizer_number]
                 debias = rules.debiasing(optimizer, options, count, SCALAR)
                 trusts = [(None, trust)] if trust else []
                 args = rules.UpdateArgs(rates[index], decays[index] or None, debias, trusts)

@@ -240,10 +240,14 @@ class ParamGroups:
         else:
             self.fill(rates)
         if turns or era.decay_is_scheduled or era.option_curves:
-            scheduled = kept_moving(era.scheduled_options(step))
+            scheduled = era.scheduled_options(step)
             decays = self._ours(era.next_decays(step))
-            for group, part, decay in zip(groups, self.parts, decays, strict=True):
-                values = scheduled | ({"weight_decay": decay} if "weight_decay" in group else {})
+            for group, part, planned, decay in zip(
+                groups, self.parts, self.planned, decays, strict=True
+            ):
+                values = kept_moving(scheduled[planned.optimizer_number]) | (
+                    {"weight_decay": decay} if "weight_decay" in group else {}
+                )
                 write_options(group, values)
                 part.written.update(values)
             self._hold()
