@@ -10,7 +10,7 @@ import uuid
 import zlib
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -48,12 +48,40 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def mesh_of(tensor: Any) -> Any:
+    return tensor.device_mesh if is_sharded(tensor) else None
+
+
+def served_by(group: Any, *wanted: torch.device) -> torch.device:
+    """A device on which the group takes collectives: the first such of `wanted`, or its own."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return next((device for device in wanted if device.type in served), torch.device(served[0]))
+
+
+def sum_over_mesh(values: torch.Tensor, mesh: Any) -> torch.Tensor:
+    """Offloaded shards lie on the CPU, though their mesh may serve only the accelerator."""
+    if mesh.get_coordinate() is None:  # this rank holds no part of them
+        return values
+    total = values
+    for group in [None] if mesh.size() == dist.get_world_size() else mesh.get_all_groups():
+        total = total.to(served_by(group, total.device))
+        dist.all_reduce(total, group=group)
+    return total.to(values.device)
+
+
 def mean_over_ranks(value: float, device: torch.device) -> float:
+    return cast(float, mean_of_some_ranks(value, device))
+
+
+def mean_of_some_ranks(value: float | None, device: torch.device) -> float | None:
+    """Of the ranks that have a value: in a pipeline, only the last stage knows the loss."""
     if not has_several_ranks():
         return value
-    total = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(total)
-    return total.item() / dist.get_world_size()
+    device = served_by(None, torch.device("cpu"), device)
+    sums = torch.tensor([value or 0, value is not None], dtype=torch.float64, device=device)
+    dist.all_reduce(sums)
+    total, count = sums.tolist()
+    return float(total / count) if count else None
 
 
 def edits_of(plan: Plan, watch: bool) -> AgreedEdits | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lrplan._schedules.maths import SCALAR
 from lrplan.torch._options import ParamGroup
-from lrplan.torch._step.foreach import ONE, Batch, count_step, start_momentum
+from lrplan.torch._step.foreach import ADAMS_MOMENTS, ONE, Batch, count_step, start_momentum
 from lrplan.torch._step.layout import conform, is_contiguous
 
 _FULL_PRECISION = (torch.float32, torch.float64)
@@ -153,7 +153,7 @@ def lamb(batch: Batch, scratch: Scratch) -> Iterator[float]:
     """Update the tensors, and give the ratio of each."""
     group, trust, grads = batch.group, batch.trust, [weight.grad for weight in batch.weights]
     rate, decay = float(group["lr"]), group["weight_decay"]
-    count_step(batch)
+    count_step(batch.weights, batch.states, ADAMS_MOMENTS)
     if trust is None:
         _adam(torch._fused_adamw_, group, rate, decay)(batch.weights, grads, *_lists(batch.states))
         yield from itertools.repeat(1.0, len(grads))

@@ -92,6 +92,8 @@ def _suits_fused_sgd(group: ParamGroup, state: Any) -> bool:
     # On the CPU the kernel leaves most of a half-precision tensor as it was.
     if any(weight.dtype in _HALF and weight.is_cpu for weight in weights):
         return False
+    if any(map(is_sharded, weights)):  # DTensor does not know the kernel
+        return False
     # It takes the first step of all its tensors, or of none.
     begun = {state.get(weight, {}).get("momentum_buffer") is not None for weight in weights}
     return len(begun) < 2 or not group["momentum"]

@@ -17,7 +17,7 @@ class Witness:
 
     def look(self) -> None:
         weight, self.weight, self._sample = self.weight, None, None
-        if weight is not None:
+        if weight is not None and not weight.is_meta:
             view = local(weight.detach())
             if type(view) in (Tensor, nn.Parameter) and view.layout is torch.strided:
                 if (apart := view.numel() // _MOST_ENTRIES) > 1:
