@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 from types import MappingProxyType
 
-from manual import DEPTHS, Manual, Refused, Unsure, content, respelled
+from manual import DEPTHS, NEEDS_AN_END, Manual, Refused, Unsure, content, respelled
 
 import lrplan
 from lrplan._plan.files import PlanFile
@@ -58,6 +58,13 @@ class Draw(random.Random):
             keys["to"] = self.one(1, 1, 1.5) if name == "warmup" else self.one(0, 0.1, 0.1, 0.5)
         if name != "warmup" and self.random() < 0.3:
             keys["start"] = self.one(0.5, 1)
+        if name in NEEDS_AN_END and self.random() < 0.25:
+            keys["stair"] = self.length(False)
+        if name in ("linear", "cosine") and self.random() < 0.2:
+            keys["over"] = self.one("1 epochs", "5 epochs", "36 epochs")
+        # A logarithm is not the same curve in smaller updates, which the model counts on.
+        if name == "warmup" and self.world != "epochs" and self.random() < 0.25:
+            keys["shape"] = "log"
         return {name: keys}
 
     def in_a_cycle(self, length):
@@ -132,9 +139,8 @@ class Draw(random.Random):
 
 
 def outline(value, key=None):
-    if key in ("length", "every", "warmup", "frozen_until", "frozen_after") and not isinstance(
-        value, dict
-    ):
+    lengths = ("length", "every", "stair", "over", "warmup", "frozen_until", "frozen_after")
+    if key in lengths and not isinstance(value, dict):
         return None
     if isinstance(value, dict):
         return {key: outline(each, key) for key, each in value.items()}

@@ -85,11 +85,16 @@ def phase(name, keys, begin, length, size, level, list_begin):
 
     def value(step, left):
         u = step - begin
+        if "stair" in keys and u < length:
+            width = getattr(size, "unstretched", size)(keys["stair"])
+            u = u // width * width + (width - 1 if name == "warmup" else 0)
         if name == "warmup":
-            done = min(u + 1, length) / length
+            bend = math.log if keys.get("shape") == "log" and length > 1 else float
+            done = bend(min(u + 1, length)) / bend(length)
             return (level or 0) * (1 - done) + keys["to"] * done
         if name in ("linear", "cosine"):
-            share = 1 - u / length if name == "linear" else (1 + math.cos(math.pi * u / length)) / 2
+            x = min(u / size(keys["over"]), 1) if "over" in keys else u / length
+            share = 1 - x if name == "linear" else (1 + math.cos(math.pi * x)) / 2
             return keys["to"] + (start - keys["to"]) * share
         if name == "exponential":
             periods = u / size(keys["every"])
@@ -103,8 +108,12 @@ def phase(name, keys, begin, length, size, level, list_begin):
                     u, left = whole, True
                     break
                 u, index = u - whole, index + 1
-            times = keys["stretch"] ** index
-            cycle = curve(keys["phases"], 0, whole, lambda each: size(each) * times, level)
+
+            def stretched(each):
+                return size(each) * keys["stretch"] ** index
+
+            stretched.unstretched = size
+            cycle = curve(keys["phases"], 0, whole, stretched, level)
             return cycle(u, left) * keys["shrink"] ** index
         assert name == "hold"
         return start

@@ -13,10 +13,11 @@ def phase(name, optional=None, **required):
     return arguments.map(lambda given: {name: given})
 
 
-ends = {"start": levels, "to": levels}
+periods = st.one_of(st.integers(1, 40), st.sampled_from(["1%", "1 epoch", "48 samples"]))
+ends = {"start": levels, "to": levels, "stair": periods, "over": periods}
 stairs = {"every": st.integers(1, 9), "staircase": st.booleans()}
 formulas = st.one_of(
-    phase("warmup", {"to": levels}),
+    phase("warmup", {"to": levels, "stair": periods, "shape": st.sampled_from(["linear", "log"])}),
     phase("linear", ends),
     phase("cosine", ends),
     phase("polynomial", {**ends, "power": powers}),

@@ -195,6 +195,15 @@ class Frame:
         span = self.concrete(span)
         return nearest_update(span.amount / self.clock.size(span.unit))
 
+    def period(self, span: Span) -> int:
+        """Its updates, of which there must be one. A cycle that shrinks stops there."""
+        updates = self.updates(span)
+        if span.amount and not updates:
+            if self.stretch >= 1:
+                raise PlanError(f"{quote(str(span))} is less than one update", "Raise it.")
+            return 1
+        return updates
+
     def after(self, step: int, span: Span) -> int:
         span = self.concrete(span)
         if span.unit == UPDATES:

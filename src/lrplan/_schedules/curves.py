@@ -48,6 +48,29 @@ class Stairs(Curve):
 
 
 @dataclass(frozen=True)
+class Staired(Curve):
+    """A curve that only rises or only falls, read once in each stair of `width` steps.
+
+    Its corners are the curve's own, so that stairs do not hide where the phases meet.
+    """
+
+    curve: Curve
+    origin: int  # where a stair begins
+    width: int
+    read_at: int  # the step of each stair whose value it holds, from 0
+    end: int
+
+    def at(self, step: Number, xp: Math) -> Number:
+        return self.curve.at(step - (step - self.origin) % self.width + self.read_at, xp)
+
+    def ending(self, step: int) -> float:
+        return self.curve.ending(step) if step >= self.end else super().ending(step)
+
+    def corners(self) -> Iterable[int]:
+        return self.curve.corners()
+
+
+@dataclass(frozen=True)
 class Shifted(Curve):
     """A curve whose step 0 falls on `origin`."""
 

@@ -1,27 +1,49 @@
 """The built-in phases that are one formula each."""
 
 from collections.abc import Sized
-from math import pi
-from typing import Any, ClassVar
+from dataclasses import replace
+from fractions import Fraction
+from math import log, pi
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator
 
 from lrplan._errors import PlanError, within
 from lrplan._record import NonNegative, Positive
 from lrplan._schedules.clock import Frame
-from lrplan._schedules.curves import Curve, Stairs
+from lrplan._schedules.curves import Curve, Staired, Stairs
 from lrplan._schedules.lengths import Length, Period
 from lrplan._schedules.maths import Math, Number
-from lrplan._schedules.phase import Formula, Phase, Schedule, missing_level
+from lrplan._schedules.phase import Formula, Phase, Placed, Schedule, missing_level
+
+
+def _in_stairs(
+    phase: "Warmup | Decay", frame: Frame, begin: int, end: int | None, level: float | None
+) -> Curve:
+    """The stairs keep their place in their own unit, and the curve under them in its."""
+    assert phase.stair
+    assert end is not None
+    smooth = phase.model_copy(update={"stair": None})._fit(frame, begin, end, level)
+    frame = replace(frame, stretch=Fraction(1))  # once an epoch, however long a cycle has grown
+    with within("stair"):
+        width = frame.period(phase.stair)
+    origin = frame.clock.as_if_steady(frame.concrete(phase.stair).unit, begin)
+    return Staired(smooth, origin, width, width - 1 if isinstance(phase, Warmup) else 0, end)
 
 
 class Warmup(Formula, called="warmup"):
-    """A straight rise whose first update already moves the weights.
+    """A rise whose last update is at `to`, by default in a straight line.
 
-    It rises from 0, or from where the phase before ended, and its last update is at `to`.
+    It rises from 0, or from where the phase before ended. On a straight line, its first update
+    already moves the weights.
 
     Args:
         length: How long it lasts: updates, or like `10%` or `3 epochs`. If left out, it takes what
             is left of `total`.
         to: The value at which it ends. It must be given where values are absolute, as under `lr`.
+        stair: A length, like `1 epoch`. The value then moves once a stair, and holds that of the
+            stair's last update.
+        shape: `linear`, or `log` for DeepSpeed's `log(u + 1) / log(length)` after `u` updates.
 
     Raises:
         PlanError: If an argument is unknown or out of range.
@@ -33,6 +55,8 @@ class Warmup(Formula, called="warmup"):
     """
 
     to: NonNegative = 1.0
+    stair: Period | None = None
+    shape: Annotated[Literal["linear", "log"], BeforeValidator(lambda v: str(v).lower())] = "linear"
 
     _positional = ("length", "to")
     _endless = False
@@ -45,9 +69,17 @@ class Warmup(Formula, called="warmup"):
             raise missing_level("to")
         return {"start": level or 0.0}
 
+    def _fit(self, frame: Frame, begin: int, end: int | None, level: float | None) -> Curve:
+        if self.stair:
+            return _in_stairs(self, frame, begin, end, level)
+        return self._placed(frame, begin, end, level)
+
     def value(self, u: Number, xp: Math) -> Number:
         done = xp.minimum(u + 1, self.length)
         start = self.__dict__["start"]
+        if self.shape == "log" and self.length > 1:
+            share = xp.where(done < self.length, xp.log(xp.float(done)) / log(self.length), 1.0)
+            return start * xp.maximum(1 - share, 0.0) + self.to * share
         return start * ((self.length - done) / self.length) + self.to * (done / self.length)
 
 
@@ -55,9 +87,21 @@ class Decay(Schedule):
     """A move from `start` to `to`. Subclasses give its shape."""
 
     to: NonNegative = 0.0
+    stair: Period | None = None
+    over: Period | None = None
 
     _positional: ClassVar[tuple[str, ...]] = ("length", "start", "to")
     _endless = False
+
+    def _fit(self, frame: Frame, begin: int, end: int | None, level: float | None) -> Curve:
+        if self.stair:
+            return _in_stairs(self, frame, begin, end, level)
+        placed = self._placed(frame, begin, end, level)
+        if not self.over:
+            return placed
+        over = vars(placed.formula)["over"]
+        drawn = placed.formula.model_copy(update={"length": over})
+        return Placed(drawn, placed.origin, placed.origin + over)
 
     def remaining(self, done: Number, left: Number, xp: Math) -> Number:
         """The share of the way still to go. `left` is `1 - done`, but precise near the end."""
@@ -85,6 +129,10 @@ class Linear(Decay, called="linear"):
         start: The value at which it begins. If left out, where the phase before ended. With none
             before, it is 1, or must be given where values are absolute, as under `lr`.
         to: The value at which it ends.
+        stair: A length, like `1 epoch`. The value then moves once a stair, and holds that of the
+            stair's first update.
+        over: The length over which the curve is drawn, if that is not the phase's own: 300 epochs
+            of a curve of 360. The phase still ends at its own length.
 
     Raises:
         PlanError: If an argument is unknown or out of range.
@@ -114,6 +162,10 @@ class Cosine(Decay, called="cosine"):
         start: The value at which it begins. If left out, where the phase before ended. With none
             before, it is 1, or must be given where values are absolute, as under `lr`.
         to: The value at which it ends.
+        stair: A length, like `1 epoch`. The value then moves once a stair, and holds that of the
+            stair's first update.
+        over: The length over which the curve is drawn, if that is not the phase's own: 300 epochs
+            of a curve of 360. The phase still ends at its own length.
 
     Raises:
         PlanError: If an argument is unknown or out of range.
@@ -148,6 +200,10 @@ class Polynomial(Decay, called="polynomial"):
             before, it is 1, or must be given where values are absolute, as under `lr`.
         to: The value at which it ends.
         power: The exponent, above 0. At 1 the line is straight; above 1 it is steepest at first.
+        stair: A length, like `1 epoch`. The value then moves once a stair, and holds that of the
+            stair's first update.
+        over: The length over which the curve is drawn, if that is not the phase's own: 300 epochs
+            of a curve of 360. The phase still ends at its own length.
 
     Raises:
         PlanError: If an argument is unknown or out of range.
@@ -177,6 +233,10 @@ class Cooldown(Decay, called="cooldown"):
             before, it is 1, or must be given where values are absolute, as under `lr`.
         to: The value at which it ends.
         power: The exponent, above 0. At 1 the line is straight; below 1 it is steepest at first.
+        stair: A length, like `1 epoch`. The value then moves once a stair, and holds that of the
+            stair's first update.
+        over: The length over which the curve is drawn, if that is not the phase's own: 300 epochs
+            of a curve of 360. The phase still ends at its own length.
 
     Raises:
         PlanError: If an argument is unknown or out of range.

@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator
 
 from lrplan._errors import PlanError
 from lrplan._schedules import formulas
-from lrplan._schedules.curves import Combined, Constant, Curve, Periodic, Pieces, Shifted, Stairs
+from lrplan._schedules.curves import (
+    Combined,
+    Constant,
+    Curve,
+    Periodic,
+    Pieces,
+    Shifted,
+    Staired,
+    Stairs,
+)
 from lrplan._schedules.function import checked_value
 from lrplan._schedules.phase import Placed
 
@@ -30,7 +39,7 @@ def _candidates(curve: Curve, first: int, last: int) -> Iterator[int]:
         return
     yield from (first, last)
     match curve:
-        case Constant():
+        case Constant() | Staired():
             pass
         case Placed(formula) if type(formula).__module__ == formulas.__name__:
             pass  # each only rises, or only falls

@@ -117,15 +117,14 @@ class Formula(Phase):
         return None
 
     def _fit(self, frame: Frame, begin: int, end: int | None, level: float | None) -> Curve:
+        return self._placed(frame, begin, end, level)
+
+    def _placed(self, frame: Frame, begin: int, end: int | None, level: float | None) -> Placed:
         periods = {k: v for k, v in self.__dict__.items() if k != "length" and isinstance(v, Span)}
         fields: dict[str, Any] = self._levels(frame, level)
         for key, span in periods.items():
             with within(key):
-                fields[key] = frame.updates(span)
-                if span.amount and not fields[key]:
-                    if frame.stretch >= 1:
-                        raise PlanError(f"{quote(str(span))} is less than one update", "Raise it.")
-                    fields[key] = 1
+                fields[key] = frame.period(span)
         pace = next(iter(periods.values()), self.length or frame.whole)
         unit = frame.concrete(pace).unit if pace else UPDATES
         origin = frame.clock.as_if_steady(unit, begin)
