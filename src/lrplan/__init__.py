@@ -20,6 +20,8 @@ from lrplan._schedules.phase import Phase as _Phase
 from lrplan._schedules.phase import Schedule
 from lrplan._schedules.repeat import Repeat as _Repeat
 
+__version__ = "0.1.0"
+
 _MakesPhase = _Callable[..., _Phase]
 
 warmup: _MakesPhase = _formulas.Warmup

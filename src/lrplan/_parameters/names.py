@@ -35,7 +35,17 @@ def summary(names: Sequence[str], width: int = 48) -> str:
     for text in (", ".join(compact(names, 2)), *(compact(names, 1) if prefix else ())):
         if len(names) == 1 or (len(text) <= width and " more" not in text and "}..." not in text):
             return text
+    if ending := _shared_ending(names, prefix):  # there lora_A differs from lora_B
+        start = prefix.split(".")
+        while start and len(".".join(start)) + len(ending) + 3 > width:
+            start.pop()
+        return printable(f"{'.'.join(start)}...{ending}")
     return printable(f"{prefix}..." if prefix else f"{names[-1]} and {len(names) - 1:,} more")
+
+
+def _shared_ending(names: Sequence[str], prefix: str) -> str:
+    backwards = [".".join(reversed(name[len(prefix) :].split("."))) for name in names]
+    return ".".join(reversed(shared_prefix(backwards).split("."))).lstrip(".")
 
 
 def shared_prefix(names: Sequence[str]) -> str:

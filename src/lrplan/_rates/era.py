@@ -14,7 +14,7 @@ from lrplan._parameters.param import Model
 from lrplan._parameters.patterns import select
 from lrplan._plan.optimizers import Optimizer, check_momentum
 from lrplan._rates.algorithms import optimizer_of, path_of
-from lrplan._rates.groups import Group, GroupSchedule, slug, unused
+from lrplan._rates.groups import Group, GroupSchedule, parted_by_rules, slug, unused
 from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
 from lrplan._schedules.clock import Clock, Frame
@@ -75,6 +75,15 @@ class Era:
     def index_of(self) -> dict[str, int]:
         """The index of each parameter's group."""
         return {name: index for index, group in enumerate(self.groups) for name in group.names}
+
+    @functools.cached_property
+    def logged(self) -> dict[str, list[str]]:
+        """The labels that logs use, each with its parameters, which lie in one group."""
+        try:
+            parts = parted_by_rules(self.groups, self.request.plan, self.resolutions)
+        except PlanError:  # a saved era, of a model whose depths are now refused
+            parts = self.groups
+        return {part.label: part.names for part in parts if not part.user_frozen}
 
     @property
     def optimizer(self) -> Optimizer:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lrplan._parameters.names import shared_prefix
@@ -11,6 +11,8 @@ from lrplan._plan.optimizers import Optimizer
 from lrplan._plan.plan import Plan
 from lrplan._rates.resolve import Resolution, Settings
 from lrplan._updates.trust import TrustRatio
+
+_LONGEST = 40  # of one part of a label
 
 
 class GroupSchedule(NamedTuple):
@@ -61,7 +63,11 @@ def label_groups(groups: list[Group], plan: Plan, resolutions: Mapping[str, Reso
 
     def rules_of(group: Group) -> list[str]:
         winners = sorted({index for _, index in common_resolution(group, resolutions).winners})
-        return [_title(plan, index) for index in winners if not plan.rules[index].name]
+        unnamed = [index for index in winners if not plan.rules[index].name]
+        titles = [_title(plan, index) for index in unnamed]
+        if len("/".join(titles)) > _LONGEST:
+            return ["_".join(["rules", *(str(index + 1) for index in unnamed)])]
+        return titles
 
     def depth_of(group: Group) -> str:
         depth = resolutions[group.names[0]].depth
@@ -81,6 +87,26 @@ def label_groups(groups: list[Group], plan: Plan, resolutions: Mapping[str, Reso
         taken.add(group.label)
 
 
+def parted_by_rules(
+    groups: list[Group], plan: Plan, resolutions: Mapping[str, Resolution]
+) -> list[Group]:
+    """The groups as they would be if no two rules or depths happened to give equal settings.
+
+    Logs go by these, so that their keys stay when a sweep passes `lr_mult: 1` or a decay of 0.
+    """
+    parts = []
+    for group in groups:
+        members = defaultdict(list)
+        for name in group.names:
+            resolution = resolutions[name]
+            depth = resolution.depth if plan.layer_decay or plan.thaw else None
+            members[resolution.winners, depth].append(name)
+        parts += [replace(group, names=names) for names in members.values()]
+    if len(parts) > len(groups):
+        label_groups(parts, plan, resolutions)
+    return parts
+
+
 def _tell_apart(groups: list[Group], detail: Callable[[Group], str]) -> None:
     namesakes = defaultdict(list)
     for group in groups:
@@ -88,8 +114,21 @@ def _tell_apart(groups: list[Group], detail: Callable[[Group], str]) -> None:
     for alike in namesakes.values():
         details = [detail(group) for group in alike] if len(alike) > 1 else []
         if len(set(details)) > 1:
-            for group, text in zip(alike, details, strict=True):
+            for group, text in zip(alike, _shortened(details), strict=True):
                 group.label += f"/{text}" if text else ""
+
+
+def _shortened(details: list[str]) -> list[str]:
+    """If dotted names are long: from the last segment that all share, as far as they differ."""
+    if max(map(len, details)) <= _LONGEST:
+        return details
+    start = shared_prefix(list(filter(None, details))).count(".")
+    rests = [detail.split(".")[start:] for detail in details]
+    for count in range(1, max(map(len, rests)) + 1):
+        texts = [".".join(rest[:count]) for rest in rests]
+        if len(set(texts)) == len(set(details)):
+            break
+    return [text[-_LONGEST:].lstrip(".") for text in texts]
 
 
 def unused(label: str, taken: set[str]) -> str:
@@ -106,7 +145,7 @@ def _title(plan: Plan, index: int) -> str:
     title = slug([*(rule.match or ()), *(rule.kind or ()), *(rule.role or ()), *depths])
     if not title and not rule.regex and not rule.exclude:
         return "default"
-    return title if 0 < len(title) <= 40 else f"rule_{index + 1}"
+    return title if 0 < len(title) <= _LONGEST else f"rule_{index + 1}"
 
 
 def slug(patterns: Iterable[str]) -> str:

@@ -64,9 +64,13 @@ class Controller:
 
     def logs(self) -> dict[str, float]:
         """The rates of the last update, under the keys that trainers log."""
-        rates = self.rates(max(self.timeline().step - 1, self._timeline.known_from))
-        groups = {f"learning_rate/{label}": rate for label, rate in rates.items()}
-        return {"learning_rate": max(rates.values()), **groups}
+        step = max(self.timeline().step - 1, self._timeline.known_from)
+        era = self._timeline.era_at(step)
+        rates = {
+            f"learning_rate/{label}": era.rate(era.index_of[names[0]], step)
+            for label, names in era.logged.items()
+        }
+        return {"learning_rate": max(rates.values()), **rates}
 
     def set_step(self, step: int) -> None:
         self._timeline.step = step
