@@ -42,7 +42,9 @@ combined = st.sampled_from(["product", "plus", "maximum", "minimum"]).flatmap(
 )
 schedules = st.lists(st.one_of(formulas, repeats, combined), min_size=1, max_size=3)
 
-patterns = st.sampled_from(["*.bias", "{q,k}_proj", "1.10", "^head", "no", "a b", "é#: x"])
+patterns = st.sampled_from(
+    ["*.bias", "{q,k}_proj", "1.10", "^head", "no", "a b", "é#: x", "?a", ":b"]
+)
 rules = st.fixed_dictionaries(
     {"lr_mult": levels},
     optional={

@@ -10,11 +10,13 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lrplan._errors import KeyPath, PlanError, quote
+from lrplan._plan import overrides
+from lrplan._plan.foreign import USE_PLAN_OF
 from lrplan._record import MAX_DEPTH, check_size, plain
 
 MAX_BYTES = 1_000_000
@@ -26,8 +28,16 @@ _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\
 def _format_of(path: Path) -> str:
     if path.suffix.lower() not in FORMATS:
         fix = f"A plan file's name ends in {', '.join(FORMATS)}."
+        if path.suffix == ".py":
+            fix += f" Is it an mmengine config, or another system's? {USE_PLAN_OF}"
+        elif path.name == "training_args.bin":
+            fix += f" That is a transformers Trainer config. {USE_PLAN_OF}"
         raise PlanError(f"{quote(str(path))} is not named like a plan file", fix)
     return FORMATS[path.suffix.lower()]
+
+
+def read_overrides(given: overrides.Overrides) -> list[overrides.Override]:
+    return overrides.parse(given, lambda text: PlanFile(Path(), text).yaml_value())
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class PlanFile:
     path: Path
     text: str
     folder: Path = Path()  # the working directory that it was read from
+    overridden: str = "[]"  # what is set over its keys, also after an edit. As JSON, for pickles
 
     @classmethod
     def read(cls, source: str | os.PathLike[str]) -> PlanFile:
@@ -56,12 +67,15 @@ class PlanFile:
         except UnicodeDecodeError:
             raise PlanError(f"{path}: is not UTF-8 text", "Save it as UTF-8.") from None
 
+    def with_overrides(self, more: list[overrides.Override]) -> PlanFile:
+        return replace(self, overridden=json.dumps([*json.loads(self.overridden), *more]))
+
     def parse(self) -> dict[str, Any]:
         # A rough count first, which spares the slow parsers a huge list.
         check_size(0, max(self.text.count(","), len(_LINE_WITH_A_VALUE.findall(self.text))))
-        read = {"yaml": self._yaml, "json": self._json, "toml": self._toml}[_format_of(self.path)]
+        readers = {"yaml": self.yaml_value, "json": self._json, "toml": self._toml}
         try:
-            data = plain(read())
+            data = plain(readers[_format_of(self.path)]())
         except RecursionError:
             check_size(MAX_DEPTH + 1, 0)
             raise
@@ -70,15 +84,22 @@ class PlanFile:
             raise PlanError(
                 holds, "A plan needs at least a rate, as in `lr: 1e-3`, with the space."
             )
-        return data
+        return overrides.applied(data, json.loads(self.overridden))
 
     @contextmanager
     def locating(self) -> Iterator[None]:
         try:
             yield
         except PlanError as error:
-            error._place = error._place or self._place(self._line_of(error._path))
+            error._place = error._place or self._place_of(error._path)
             raise
+
+    def _place_of(self, path: KeyPath) -> str:
+        """The line, or the overrides that may have put something else there."""
+        made = json.loads(self.overridden)
+        if near := [each for each in made if (each[0].split(".")[0],) == path[:1]]:
+            return f"{self.path} with {overrides.shown(near)}"
+        return self._place(self._line_of(path))
 
     def _place(self, line: int | None) -> str:
         return f"{self.path}:{line}" if line else str(self.path)
@@ -92,7 +113,7 @@ class PlanFile:
         error._place = self._place(line)
         return error
 
-    def _yaml(self, text: str | None = None) -> Any:
+    def yaml_value(self, text: str | None = None) -> Any:
         from ruamel.yaml.error import YAMLError
 
         text = self.text if text is None else text
@@ -134,7 +155,7 @@ class PlanFile:
             raise self._syntax_error(reason, fix, getattr(error, "lineno", None)) from None
         if twice:
             try:
-                self._yaml(text)  # for the line, which json does not give
+                self.yaml_value(text)  # for the line, which json does not give
             except PlanError as mistake:
                 if "duplicate" in str(mistake):
                     raise
@@ -259,10 +280,25 @@ def write(destination: str | os.PathLike[str], data: dict[str, Any]) -> None:
 
 
 def as_yaml(data: dict[str, Any]) -> str:
-    yaml, stream = _yaml(), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.sort_base_mapping_type_on_output = False
-    yaml.dump(data, stream)
+    """As people write plans: a line for each key, and for each rule and phase."""
+    from ruamel.yaml import YAML, CommentedMap, CommentedSeq, RoundTripRepresenter
+
+    class Representer(RoundTripRepresenter):
+        def represent_text(self, text: str) -> Any:
+            # Within brackets, ruamel writes these bare and then cannot read them.
+            style = "'" if text.startswith(("?", ":")) else None
+            return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    Representer.add_representer(str, Representer.represent_text)
+    yaml, stream = YAML(pure=True), io.StringIO()
+    yaml.Representer = Representer
+    yaml.default_flow_style, yaml.width = True, MAX_BYTES
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    lists = {key: CommentedSeq(value) for key, value in data.items() if isinstance(value, list)}
+    document = CommentedMap(data | lists)
+    for part in (document, *lists.values()):
+        part.fa.set_block_style()
+    yaml.dump(document, stream)
     return stream.getvalue()
 
 
