@@ -11,6 +11,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 import core
 import jax
 import jax_steps
+import monitoring
 import torch
 import torch_steps
 
@@ -25,6 +26,7 @@ BENCHMARKS = [
     torch_steps.lamb,
     torch_steps.layer_decay,
     torch_steps.small_groups,
+    monitoring.monitoring,
     own_work,
     core.binding,
     core.adjusting,

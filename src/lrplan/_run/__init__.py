@@ -8,6 +8,7 @@ from lrplan._rates.groups import Group
 from lrplan._rates.request import Request, TotalLike
 from lrplan._run.binding import Binding
 from lrplan._run.controller import Controller, announce
+from lrplan._run.monitor import Measurement, Monitor, Sums, interval_of
 from lrplan._run.run import Run, controller_of, run_for
 from lrplan._run.watch import Watcher
 from lrplan._schedules.clock import Units

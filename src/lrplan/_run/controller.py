@@ -22,6 +22,7 @@ from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.idle import warn_of_idle_settings
 from lrplan._rates.request import Request
 from lrplan._run.binding import Binding
+from lrplan._run.monitor import Measurement, Monitor, Sums
 from lrplan._run.watch import report_ignored
 
 
@@ -30,7 +31,7 @@ class Controller:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self.binding = Binding()
+        self.binding, self.monitor = Binding(), Monitor()
         self.request = timeline.era.request  # what a load compares the saved plan with
         self._passed_total = self.request.passed_total
         self._warned_past: int | None = None
@@ -63,14 +64,32 @@ class Controller:
         return {group.label: rate for group, rate in pairs if not group.user_frozen}
 
     def logs(self) -> dict[str, float]:
-        """The rates of the last update, under the keys that trainers log."""
+        """The rates of the last update and the figures last measured, as trainers log them."""
         step = max(self.timeline().step - 1, self._timeline.known_from)
         era = self._timeline.era_at(step)
         rates = {
             f"learning_rate/{label}": era.rate(era.index_of[names[0]], step)
             for label, names in era.logged.items()
         }
-        return {"learning_rate": max(rates.values()), **rates}
+        logs = {"learning_rate": max(rates.values()), **rates}
+        if measured := self.measurement():
+            for label, figures in measured.figures(measured.era.logged).items():
+                del figures["step"], figures["lr"]
+                logs |= {f"{key}/{label}": value for key, value in figures.items()}
+        return logs
+
+    def record(self, step: int, sums: Mapping[str, Sums]) -> None:
+        """Take what a binding measured around an update that has been counted."""
+        if step >= self._timeline.known_from:
+            era = self._timeline.era_at(step)
+            self.monitor.record(era, step, {n: s for n, s in sums.items() if n in era.index_of})
+
+    def measurement(self) -> Measurement | None:
+        """The last one, unless a load has taken the run back to before it."""
+        step = self.timeline().step
+        self.binding.read_measurement()
+        last = self.monitor.last
+        return last if last and last.step < step else None
 
     def set_step(self, step: int) -> None:
         self._timeline.step = step

@@ -136,6 +136,40 @@ class Run:
         """
         return self._controller.rates(self._era_at(step)[1])
 
+    def stats(self, by: str = "group") -> dict[str, dict[str, float]]:
+        """What the last measured update did. It is empty until `monitor=` has measured one.
+
+        Args:
+            by: "group" for figures under each group's label, or "parameter" for each name.
+
+        Returns:
+            For each, the update's `step` and `lr`. Then the root mean squares `weight_rms` of the
+            weights before it, `grad_rms`, and `update_rms` of the weights after it minus those
+            before. `update_ratio` is `update_rms / weight_rms`, unless the weights are 0. `stalled`
+            is the share of the elements with a gradient other than 0 that did not change.
+
+        Raises:
+            PlanError: If `by` is neither.
+        """
+        if by not in ("group", "parameter"):
+            raise PlanError(f"{quote(by)} is not allowed", 'Write "group" or "parameter".', ("by",))
+        if not (measured := self._controller.measurement()):
+            return {}
+        if by == "group":
+            return measured.figures({group.label: group.names for group in measured.era.groups})
+        return measured.figures({param.name: [param.name] for param in measured.era.model.params})
+
+    def logs(self) -> dict[str, float]:
+        """One flat dict of floats for any logger, to be read after an update.
+
+        `learning_rate/<label>` has the rates of the update just applied, and `learning_rate` the
+        highest. Under `monitor=`, `update_ratio/<label>` and so on have the figures of `stats`.
+
+        >>> Run({"lr": 0.1}, {"w": (4,)}).logs()
+        {'learning_rate': 0.1, 'learning_rate/default': 0.1}
+        """
+        return self._controller.logs()
+
     def trust_ratios(self) -> dict[str, float]:
         """The trust ratio that each parameter got at its last update, by name."""
         era, ratios = self._controller.era, self._controller.binding.trust_ratios()
@@ -246,11 +280,12 @@ class Run:
                 )
         self._controller.adjust(Adjustment(step, "set_lr", value / highest, patterns, value))
 
-    def observe(self, metric: float) -> None:
+    def observe(self, metric: float | None) -> None:
         """Feed the plan's `plateau`, which scales all rates when the metric stops improving.
 
         Args:
-            metric: One number, such as a held-out loss. In torch it is averaged over the ranks.
+            metric: One number, such as a held-out loss. In torch it is averaged over the ranks,
+                and a rank that has none, such as an early stage of a pipeline, passes None.
 
         Raises:
             PlanError: If the plan has no `plateau`, or `metric` is no number.
@@ -260,11 +295,16 @@ class Run:
                 "the plan has no `plateau` for observe to feed",
                 "Add one, as in `plateau: {factor: 0.5, patience: 3}`.",
             )
+        binding = self._controller.binding
+        given: Any = metric
+        if metric is None and (theirs := binding.mean_of_other_ranks()) is not None:
+            self._controller.observe(theirs, self.plan.plateau)
+            return
         try:
-            value = float(metric.item() if hasattr(metric, "item") else metric)
+            value = float(given.item() if hasattr(given, "item") else given)
         except (TypeError, ValueError, RuntimeError):
             raise PlanError(f"{quote(metric)} is not a metric", "Pass one number.") from None
-        self._controller.observe(self._controller.binding.mean_over_ranks(value), self.plan.plateau)
+        self._controller.observe(binding.mean_over_ranks(value), self.plan.plateau)
 
     def _match(self, match: str | Sequence[str] | None) -> Match:
         if match is None:

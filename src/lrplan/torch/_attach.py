@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from lrplan._errors import PlanError, some, warn
 from lrplan._parameters.param import Model
 from lrplan._plan.plan import PlanSource, load_with
-from lrplan._run import Controller, Request, TotalLike, Units, run_for
+from lrplan._run import Controller, Request, TotalLike, Units, interval_of, run_for
 from lrplan._schedules.maths import whole_step
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY
@@ -45,6 +45,7 @@ def attach(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
+    monitor: int | None = None,
 ) -> PlannedOptimizer:
     """Put your own optimizer under a plan. It is changed in place and returned.
 
@@ -62,6 +63,7 @@ def attach(
         samples_per_update: For lengths in samples, over all ranks and accumulation.
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
+        monitor: Measure every so many updates, from update 0, for `run.stats()`.
 
     Raises:
         PlanError: If the plan has a mistake, or the optimizer cannot obey it. Nothing changes then.
@@ -79,7 +81,7 @@ def attach(
     defaults = own.plan_defaults()
     plan = load_with(plan, defaults)
     own.check(plan)
-    edits = edits_of(plan, watch)
+    edits, interval = edits_of(plan, watch), interval_of(monitor)
     parts = parts_of(model)
     described, names = _describe(optimizer, entries_of(parts), own.peaks(plan))
     if given is not optimizer:
@@ -93,7 +95,7 @@ def attach(
     in_lightning = is_called_by("lightning", "pytorch_lightning")
     groups.unique_names = in_lightning and "name" not in conduct.reads
     binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer), conduct)
-    binding.edits, binding.plan_defaults = edits, defaults
+    binding.edits, binding.plan_defaults, binding.meter.interval = edits, defaults, interval
     own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
     if conduct.doubt and asks_anything(groups, controller.era):
         warn(

@@ -15,12 +15,14 @@ from lrplan.torch._checks import (
     check_plan_suits,
 )
 from lrplan.torch._lookout import Lookout
+from lrplan.torch._monitor import Meter
 from lrplan.torch._obedience import check_obeys, check_rates, steps_across
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules
 from lrplan.torch._params.tensors import TensorWatch
-from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_over_ranks
+from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_of_some_ranks, mean_over_ranks
+from lrplan.torch._step.devices import follow_replacements, refuse_capture
 from lrplan.torch._step.stepper import Stepper
 from lrplan.torch._step.witness import Witness
 from lrplan.torch._trial import Conduct
@@ -42,6 +44,7 @@ class TorchBinding(Binding):
         self.lookout, self._rank_check = Lookout(groups, self.freezer), RankCheck()
         self.stepper = Stepper(groups, stock, conduct.prepares_closure)
         self.checkpointer = Checkpointer(groups, self.freezer, self.stepper)
+        self.meter = Meter(groups)
         self.edits: AgreedEdits | None = None
         self.plan_defaults: Mapping[str, Any] = {}
         self._tensors = TensorWatch(groups, self.stepper.has_known_moments)
@@ -65,7 +68,7 @@ class TorchBinding(Binding):
         kept |= {"names": self.groups.names, "groups": self.groups.pickled()}
         kept |= {"conduct": self.conduct._asdict(), "primed": self.checkpointer.primed}
         kept |= {"placeholder_keys": self.checkpointer.placeholder_keys}
-        return {**kept, "ratios": self.stepper.ratios}
+        return {**kept, "ratios": self.stepper.ratios, "monitor": self.meter.interval}
 
     @classmethod
     def unpickled(cls, data: dict[str, Any], optimizer: Any, stock: type) -> TorchBinding:
@@ -77,6 +80,7 @@ class TorchBinding(Binding):
         self.plan_defaults, self.freezer.is_a_copy = data["plan_defaults"], True
         self.stepper.ratios, self.checkpointer.primed = data["ratios"], data["primed"]
         self.checkpointer.placeholder_keys = data.get("placeholder_keys", set())
+        self.meter.interval = data.get("monitor", 0)
         return self
 
     def check(self, era: Era) -> None:
@@ -146,11 +150,23 @@ class TorchBinding(Binding):
     def mean_over_ranks(self, value: float) -> float:
         return mean_over_ranks(value, next(self.groups.named_tensors())[1].device)
 
+    def mean_of_other_ranks(self) -> float | None:
+        return mean_of_some_ranks(None, next(self.groups.named_tensors())[1].device)
+
     def trust_ratios(self) -> dict[str, float]:
         return {name: float(ratio) for name, ratio in self.stepper.ratios.items()}
 
+    def follow_model(self) -> bool:
+        """Take the tensors that a move of the model has put in place of ours, if there are any."""
+        era, step = self.controller.era, self.controller.step
+        if moved := follow_replacements(self.groups, self.freezer.modules, era, self.stepper.stock):
+            self.freezer.apply(era, step, self.checkpointer.primed)
+        self.stepper.arrange()
+        return moved
+
     def before_update(self, has_closure: bool) -> bool:
         """Whether there is an update to apply. With a closure, its gradients are yet to come."""
+        refuse_capture()
         self._under_way = False
         self.groups.show_all()
         self._catch_up(checking=True)
@@ -181,6 +197,8 @@ class TorchBinding(Binding):
         has_gradients = self._witness.weight is not None
         self.lookout.due -= 1
         if not self._inspected or not has_gradients:
+            if self.follow_model():
+                return self._prepare(has_closure)
             check_not_under_deepspeed()
             self._tensors.check_none_is_flattened()
             self.freezer.check(era)
@@ -219,6 +237,10 @@ class TorchBinding(Binding):
             self._stale = True
             self._catch_up(checking=True)
             self._tell_of_overruling()
+        if self.meter.interval:
+            self.meter.begin(self.controller)
+            if not has_closure:
+                self.meter.read_gradients()
         self._witness.look()
         # The user's own code runs in a closure, and may read and change the run as ever.
         self._busy = self._under_way = not has_closure
@@ -242,6 +264,8 @@ class TorchBinding(Binding):
             self.groups.hide_frozen()
         else:
             self._catch_up(checking=self.stepper.has_hooks())
+        if self.meter.interval:
+            self.meter.end(self.controller)
         if self.controller.step == self._began:
             return
         self.lookout.note_update()

@@ -1,7 +1,7 @@
 """`lrplan.torch.optimizer`."""
 
 from lrplan._plan.plan import PlanSource, load
-from lrplan._run import Controller, Request, TotalLike, Units, run_for
+from lrplan._run import Controller, Request, TotalLike, Units, interval_of, run_for
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._optimizer import PlannedOptimizer, govern
 from lrplan.torch._options import build
@@ -20,6 +20,7 @@ def optimizer(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
+    monitor: int | None = None,
 ) -> PlannedOptimizer:
     """The plan's optimizer: an instance of the stock class, with a `.run` and no scheduler.
 
@@ -31,6 +32,7 @@ def optimizer(
         samples_per_update: For lengths in samples, over all ranks and accumulation.
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
+        monitor: Measure every so many updates, from update 0, for `run.stats()`.
 
     Raises:
         PlanError: If the plan has a mistake, or does not fit the model.
@@ -41,7 +43,7 @@ def optimizer(
     (True, 0.025)
     """
     plan = load(plan)
-    edits = edits_of(plan, watch)
+    edits, interval = edits_of(plan, watch), interval_of(monitor)
     parts = parts_of(model)
     entries = entries_of(parts)
     described = describe(entries)
@@ -51,5 +53,5 @@ def optimizer(
     stock = build(controller.era.optimizer.name, list(tensors.values()))
     groups = ParamGroups(stock, [list(tensors)], attached=False)
     binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock), Conduct())
-    binding.edits = edits
+    binding.edits, binding.meter.interval = edits, interval
     return govern(binding)

@@ -45,6 +45,8 @@ def pass_through(wrapper: Any, binding: TorchBinding) -> None:
     vars(wrapper).update(run=binding.run, _lrplan=binding)
     for name in _methods_with_rates(wrapper):
         setattr(wrapper, name, binding.holding_rates()(getattr(wrapper, name)))
+    if binding.meter.interval:  # it may move the weights too, as Lookahead does
+        wrapper.step = binding.meter.around_wrapper(lambda: binding.controller)(wrapper.step)
 
 
 def _held_by(wrapper: Any) -> dict[str, Optimizer]:
