@@ -281,7 +281,9 @@ def write(destination: str | os.PathLike[str], data: dict[str, Any]) -> None:
 
 def as_yaml(data: dict[str, Any]) -> str:
     """As people write plans: a line for each key, and for each rule and phase."""
-    from ruamel.yaml import YAML, CommentedMap, CommentedSeq, RoundTripRepresenter
+    from ruamel.yaml import YAML
+    from ruamel.yaml.comments import CommentedMap, CommentedSeq
+    from ruamel.yaml.representer import RoundTripRepresenter
 
     class Representer(RoundTripRepresenter):
         def represent_text(self, text: str) -> Any:
