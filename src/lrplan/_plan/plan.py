@@ -13,9 +13,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PrivateAttr
 
 from lrplan._errors import PlanError, quote, warn, within
-from lrplan._plan.files import PlanFile, write
+from lrplan._plan.files import PlanFile, read_overrides, write
+from lrplan._plan.foreign import check_not_foreign
 from lrplan._plan.optimizers import AdamW, OptimizerSpec
 from lrplan._plan.options import ANY_CASE, LayerDecaySpec, OnLoad, PlateauSpec, TrustSpec
+from lrplan._plan.overrides import Overrides, applied
 from lrplan._plan.rule import AN_OPTION, SELECTORS, Rule
 from lrplan._plan.thaw import ThawSpec
 from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
@@ -156,7 +158,7 @@ class Plan(PlainPickle):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if file := state.get("file"):
-            self._file = PlanFile(Path(file[0]), file[1], Path(file[2]))
+            self._file = PlanFile(Path(file[0]), file[1], Path(file[2]), *file[3:])
 
     def _check(self) -> None:
         for key in ("lr", "weight_decay", "schedule"):
@@ -223,6 +225,7 @@ allow_weights_only(Plan, PlanWithoutLr, Rule)
 
 
 def plan_of_keys(keys: Mapping[str, Any], may_lack_lr: bool) -> Plan:
+    check_not_foreign(keys)
     return (PlanWithoutLr if may_lack_lr and keys.get("lr") is None else Plan)(**keys)
 
 
@@ -240,12 +243,16 @@ def base_rates(schedule: Phases | float | None) -> list[float]:
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load(source: PlanSource) -> Plan:
+def load(source: PlanSource, overrides: Overrides | None = None) -> Plan:
     """A plan from a file or a mapping. Reading a file never imports or runs code.
 
     Args:
         source: The path of a .yaml, .yml, .json or .toml file, or any mapping with the keys of
-            `Plan`, such as a Hydra config. A `Plan` is returned as it is.
+            `Plan`, such as a Hydra config. A `Plan` is returned as it is, if nothing overrides it.
+        overrides: Dotted paths to set, in turn: a mapping, or texts like `"lr=3e-4"`,
+            `"rules.backbone.lr_mult=0.3"` and `"schedule.warmup.length=2%"`. Rules and phases go by
+            name, or by index from 0. None, or `null`, removes a key. They outlast a reload by
+            `watch`.
 
     Raises:
         PlanError: If the file cannot be read, or the plan has a mistake. The message gives the line
@@ -254,21 +261,31 @@ def load(source: PlanSource) -> Plan:
     Examples:
         >>> load({"lr": "1e-3", "optimizer": "SGD"})
         Plan(optimizer='sgd', lr=0.001)
+        >>> load({"lr": 0.1, "schedule": "cosine"}, ["schedule.cosine.to=0.1"])
+        Plan(lr=0.1, schedule={'cosine': {'to': 0.1}})
     """
-    return load_with(source, {})
+    return load_with(source, {}, overrides)
 
 
-def load_with(source: PlanSource | PlanFile, defaults: Mapping[str, Any]) -> Plan:
+def load_with(
+    source: PlanSource | PlanFile, defaults: Mapping[str, Any], overrides: Overrides | None = None
+) -> Plan:
     """With `{"lr": None}` among the defaults, the plan may leave `lr` out."""
+    made = [] if overrides is None else read_overrides(overrides)
+    if isinstance(source, Plan) and made:
+        plan = plan_of_keys(applied(source.to_dict(), made), isinstance(source, PlanWithoutLr))
+        plan._file = source._file and source._file.with_overrides(made)
+        return plan
     if isinstance(source, Plan):
         return source
     if isinstance(source, Mapping):
-        return plan_of_keys({**defaults, **plain(source)}, "lr" in defaults)
+        return plan_of_keys({**defaults, **applied(plain(source), made)}, "lr" in defaults)
     if not isinstance(source, PlanFile | str | os.PathLike):
         raise PlanError(
             f"{quote(source)} is not a plan", "Give a Plan, a mapping or a file's path."
         )
     file = source if isinstance(source, PlanFile) else PlanFile.read(source)
+    file = file.with_overrides(made)
     with file.locating():
         keys = file.parse()
         for path in _empty_selectors(keys.get("rules")):

@@ -13,6 +13,7 @@ class Watcher:
     def __init__(self, file: PlanFile) -> None:
         self.path = file.folder / file.path
         self.handled = file.text  # the text that was last applied, or reported
+        self.overridden = file.overridden
         self._seen = file.text
         self._problem = ""
         self._due = 0.0

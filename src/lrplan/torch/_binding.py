@@ -274,6 +274,7 @@ class TorchBinding(Binding):
             watcher = self.edits.watcher
             if text != watcher.handled:
                 watcher.handled = text
-                self.controller.take_up_edit(PlanFile(watcher.path, text), self.plan_defaults)
+                edited = PlanFile(watcher.path, text, overridden=watcher.overridden)
+                self.controller.take_up_edit(edited, self.plan_defaults)
         self.controller.warn_if_past_total()
         self._tell_of_overruling()

@@ -118,7 +118,7 @@ def _pieces(tensor: Any, like: Any = None) -> Iterator[Tensor]:
     tensor = local(tensor).detach()
     tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return iter(tensor.reshape(-1).split(_CPU_PIECE if tensor.is_cpu else _PIECE))
+    yield from tensor.reshape(-1).split(_CPU_PIECE if tensor.is_cpu else _PIECE)
 
 
 def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
@@ -129,13 +129,13 @@ def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
         sharding = (weight.device_mesh, weight.placements) if is_sharded(weight) else ()
         alike[(weight.device, *sharding)].append(name)
     sums = {}
-    for (device, *sharding), names in alike.items():
+    for (device, *layout), names in alike.items():
         terms = [(5 * row + at, t) for row, n in enumerate(names) for at, t in every[n].terms]
         places, values = zip(*terms, strict=True)
         table = torch.zeros(5 * len(names), dtype=torch.float64)
         table.index_add_(0, torch.tensor(places), torch.stack(values).cpu().double())
-        if sharding:
-            table = _over_shards(table.to(device), *sharding)
+        if layout:
+            table = _over_shards(table.to(device), *layout)
         for name, row in zip(names, table.view(-1, 5).tolist(), strict=True):
             *rest, reached, moved = row
             half = every[name].weight.dtype in (torch.float16, torch.bfloat16)
