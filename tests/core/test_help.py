@@ -97,7 +97,7 @@ def test_help_shows_our_text_and_nothing_of_pydantic(record):
     assert all(f"{key}: " in text for key in record.model_fields)
     # Python itself lists the base classes.
     rest = text.replace("pydantic.main.BaseModel\n", "", 1)
-    assert not re.findall(r"(?i)pydantic|Annotated|\bmodel_\w+|\*\*data|\bAny\b.*=", rest)
+    assert not re.findall(r"(?i)pydantic|Annotated|\bmodel_(?!width)\w+|\*\*data|\bAny\b.*=", rest)
 
 
 def test_help_shows_our_methods_and_length():

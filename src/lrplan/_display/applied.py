@@ -27,12 +27,12 @@ def _applied(era: Era) -> Mapping[str, Resolution]:
     plan = era.request.plan
     # Format 1 had only layer decay. Where depths decide more, the peaks do not tell them.
     by_place = plan.optimizer.name == "muon" or any(r.depth or r.role for r in plan.rules)
-    if not plan.layer_decay or plan.thaw or by_place:
+    if not plan.layer_decay or plan.thaw or plan.tuned_at or by_place:
         return era.resolutions
     with contextlib.suppress(PlanError):
         if all(era.resolutions[n].settings.peak == g.peak for g in era.groups for n in g.names):
             return era.resolutions
-    undecayed = resolve(plan.replace(layer_decay=None), era.model, era.frame(0))
+    undecayed = resolve(plan.replace(layer_decay=None), era.model, era.frame(0), era.request.units)
     return {
         name: _decayed(undecayed[name], group.settings, plan.layer_decay.factor)
         for group in era.groups

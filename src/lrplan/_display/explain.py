@@ -57,6 +57,8 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
     if plan.layer_decay:
         power = f"{plan.layer_decay.factor:g}^{resolution.depth}"
         notes["layer decay"] = f" = {power}, at depth {resolution.depth}"
+    if tuned_at := plan.tuned_at:
+        notes |= dict.fromkeys(("width", "batch"), f", from tuned_at: {flow(tuned_at)}")
     rows += [(key, f"x {value:.6g}{notes[key]}") for key, value in factors.items()]
     if group.ever_trains:
         shared = plan.schedule if isinstance(plan.lr, float) else plan.lr

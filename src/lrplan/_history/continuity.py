@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lrplan._history.handover import former_names
+from lrplan._history.handover import batch_gain, former_names
 from lrplan._rates.era import Era
 from lrplan._rates.groups import Group
 from lrplan._schedules.curves import Combined, Curve, Pieces
@@ -54,7 +54,10 @@ def bridge(old: Era, new: Era) -> None:
     if not jumps:
         return
     blended = training if step < sum(old.blend) else jumps
-    rates = {index: old.unadjusted(was.schedule, step) for was, index in blended}
+    rates = {
+        index: old.unadjusted(was.schedule, step) * batch_gain(old, new, was.names[0])
+        for was, index in blended
+    }
     new.blend = (step, max(min(BRIDGE, (new.total or step + BRIDGE) - step), 1))
     new.groups = [
         replace(group, schedule=group.schedule._replace(blend_from=rates.get(index)))

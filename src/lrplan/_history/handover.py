@@ -1,5 +1,6 @@
 """What each parameter takes from one era into the next."""
 
+import contextlib
 import functools
 import math
 
@@ -9,6 +10,7 @@ from lrplan._rates.ceiling import overshoot
 from lrplan._rates.era import Era
 from lrplan._rates.groups import Group, GroupSchedule
 from lrplan._rates.resolve import THE_PLAN, Settings
+from lrplan._rates.scaling import by_batch
 from lrplan._schedules.lengths import without_lengths
 
 
@@ -16,6 +18,17 @@ def former_names(old: Era, new: Era) -> dict[str, str]:
     """The first name that each parameter had, if it was there."""
     had = {renamed(name, new.rename): param.name for name, param in old.model.by_name.items()}
     return {param.name: had[param.name] for param in new.model.params if param.name in had}
+
+
+def batch_gain(old: Era, new: Era, name: str) -> float:
+    """What the old era's `tuned_at` makes of a new size of batch. That is no change of peak."""
+    plan, algorithm = old.request.plan, old.algorithm_of(name)
+    if not (plan.tuned_at and new.request.plan.tuned_at):
+        return 1.0
+    with contextlib.suppress(PlanError):  # the new plan may go by another unit
+        before, after = (by_batch(plan, era.request.units, algorithm) for era in (old, new))
+        return after / before if before and after else 1.0
+    return 1.0
 
 
 def start_of(era: Era, settings: Settings, thawed: int = 0) -> int:
@@ -88,9 +101,12 @@ class Handover:
         return "" if self._old.group_of(was).user_frozen else None
 
     def _peaks(self, name: str) -> tuple[float, float]:
-        before = self._old.group_of(self._former[name]).peak
+        before = self._old.group_of(self._former[name]).peak * self._gain(name)
         after = self._new.resolutions[name].settings.peak
         return before * self._heights[0], after * self._heights[1]
+
+    def _gain(self, name: str) -> float:
+        return batch_gain(self._old, self._new, self._former[name])
 
     def carry(self, name: str) -> tuple[GroupSchedule, float]:
         old, new, settings = self._old, self._new, self._new.resolutions[name].settings
@@ -110,8 +126,8 @@ class Handover:
         if self._blends:
             rate = old.rate(old.index_of[self._former[name]], new.step)
             schedule = schedule._replace(blend_from=rate / factor)
-        elif self._mode is None:
-            schedule = schedule._replace(blend_from=was.schedule.blend_from)
+        elif self._mode is None and was.schedule.blend_from is not None:
+            schedule = schedule._replace(blend_from=was.schedule.blend_from * self._gain(name))
         return schedule, factor
 
     @functools.cached_property
@@ -144,7 +160,7 @@ class Handover:
             )
         if schedule.settings.peak == 0:
             return 1.0
-        before = self._old.unadjusted(was.schedule, step)
+        before = self._old.unadjusted(was.schedule, step) * self._gain(name)
         after = self._new.unadjusted(schedule, step)
         if not before or not after or not 1e-100 < before / after < 1e100:
             which = "new" if before > after else "old"

@@ -20,6 +20,7 @@ from lrplan._plan.options import ANY_CASE, LayerDecaySpec, OnLoad, PlateauSpec, 
 from lrplan._plan.overrides import Overrides, applied
 from lrplan._plan.rule import AN_OPTION, SELECTORS, Rule
 from lrplan._plan.thaw import ThawSpec
+from lrplan._plan.tuned_at import TunedAt
 from lrplan._record import ONE_OR_MORE, PlainPickle, allow_weights_only, plain
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length, Span, Total
@@ -61,6 +62,8 @@ class Plan(PlainPickle):
             its options: `every` and `warmup`.
         freeze_stats: Whether a normalisation layer whose parameters are all frozen uses its running
             statistics, and keeps them as they are, until it thaws.
+        tuned_at: Where the plan's numbers were found, so that the run carries them to its own model
+            and batch: `width`, `model_width`, `samples_per_update`, `tokens_per_update`, `power`.
         on_change: How this plan takes over a run that had another. `follow` reads its curve at the
             current step, `continue` scales the curve to pass through the current rates, and
             `restart` begins it again in what is left of `total`.
@@ -89,6 +92,7 @@ class Plan(PlainPickle):
     plateau: PlateauSpec | None = None
     thaw: ThawSpec | None = None
     freeze_stats: bool = False
+    tuned_at: TunedAt | None = None
     on_change: Annotated[Literal["follow", "continue", "restart"], ANY_CASE] = "follow"
     blend: Length = Span(Fraction(0))
     on_load: OnLoad | None = None

@@ -151,7 +151,7 @@ class Rule(PlainPickle):
     _advice = {
         "decay_mult": "Write `wd_mult`.",
         **dict.fromkeys(
-            ("freeze_stats", "thaw", "layer_decay"), "That is a key of the plan itself."
+            ("freeze_stats", "thaw", "layer_decay", "tuned_at"), "That is a key of the plan itself."
         ),
         "params": "Select parameters by name, with `match`.",
         "pattern": "Write `match`.",

@@ -12,6 +12,7 @@ from lrplan._plan.options import LayerDecay, OnLoad, Plateau, Trust
 from lrplan._plan.plan import Plan
 from lrplan._plan.rule import Rule
 from lrplan._plan.thaw import Thaw
+from lrplan._plan.tuned_at import TunedAt
 from lrplan._record import Record
 from lrplan._schedules.phase import PHASES
 
@@ -92,7 +93,7 @@ def schema() -> dict[str, Any]:
         ]
 
     plan = describe(Plan)
-    for record in (Rule, Thaw, Trust, LayerDecay, Plateau, OnLoad):
+    for record in (Rule, Thaw, Trust, LayerDecay, Plateau, OnLoad, TunedAt):
         definitions[record.__name__] = describe(record)
     length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
     phases = {"type": "array", "items": _ref("phase"), "minItems": 1}

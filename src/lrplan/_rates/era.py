@@ -69,7 +69,7 @@ class Era:
 
     @functools.cached_property
     def resolutions(self) -> dict[str, Resolution]:
-        return resolve(self.request.plan, self.model, self.frame(0))
+        return resolve(self.request.plan, self.model, self.frame(0), self.request.units)
 
     @functools.cached_property
     def index_of(self) -> dict[str, int]:

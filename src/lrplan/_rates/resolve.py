@@ -8,12 +8,13 @@ from lrplan._errors import KeyPath, PlanError, quote, within
 from lrplan._parameters.depth import exponents
 from lrplan._parameters.param import Model
 from lrplan._parameters.roles import roles
+from lrplan._parameters.width import width_of
 from lrplan._plan.optimizers import Muon, Optimizer
 from lrplan._plan.options import LayerDecay, Trust
 from lrplan._plan.plan import Plan, PlanWithoutLr, check_trust_under_lamb
-from lrplan._rates import algorithms
+from lrplan._rates import algorithms, scaling
 from lrplan._rates.selection import Selector, Winners
-from lrplan._schedules.clock import Frame
+from lrplan._schedules.clock import Frame, Units
 from lrplan._schedules.lengths import Span
 from lrplan._schedules.phase import Phases
 from lrplan._updates.trust import TrustRatio
@@ -62,11 +63,13 @@ class _Own(NamedTuple):
     algorithm: str | None = None
 
 
-def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
+def resolve(plan: Plan, model: Model, frame: Frame, units: Units) -> dict[str, Resolution]:
     """Each parameter's resolution, by name. Parameters that fare alike share one."""
     depths = _found(exponents, plan, model, "depth", layer_decay=plan.layer_decay, thaw=plan.thaw)
+    tuned = plan.tuned_at and plan.tuned_at.width
     splits = isinstance(plan.optimizer, Muon) and model.algorithm != algorithms.USERS_MUON
-    role_of = _found(roles, plan, model, "role", optimizer=splits)
+    role_of = _found(roles, plan, model, "role", optimizer=splits, tuned_at=tuned)
+    widening = _width(plan, model) / tuned if tuned else None
     selector = Selector(plan.rules, model, depths, role_of)
     winners = [selector.winners(param) for param in model.params]
     selector.check_every_rule_counts()
@@ -94,7 +97,7 @@ def resolve(plan: Plan, model: Model, frame: Frame) -> dict[str, Resolution]:
             )
         key = (won, depths.get(name), role_of.get(name), param.frozen, own)
         if (resolution := known.get(key)) is None:
-            resolution = known[key] = _resolution(plan, frame, *key)
+            resolution = known[key] = _resolution(plan, frame, units, widening, *key)
         resolutions[name] = resolution
     return resolutions
 
@@ -112,6 +115,15 @@ def _found(
         return find(model.whole(), named.layers, named.before, named.after)
 
 
+def _width(plan: Plan, model: Model) -> int:
+    assert plan.tuned_at
+    named = plan.layer_decay or LayerDecay(factor=1)
+    with within("tuned_at", "width"):
+        return plan.tuned_at.model_width or width_of(
+            model.whole(), named.layers, named.before, named.after
+        )
+
+
 def _values(plan: Plan, winners: Winners) -> dict[str, Any]:
     """The keys that the winning rules give, with their values."""
     return dict(plan.rules[i]._settings()[key] for key, i in winners if key != "name")
@@ -120,6 +132,8 @@ def _values(plan: Plan, winners: Winners) -> dict[str, Any]:
 def _resolution(
     plan: Plan,
     frame: Frame,
+    units: Units,
+    widening: float | None,
     winners: Winners,
     depth: int | None,
     role: str | None,
@@ -131,6 +145,12 @@ def _resolution(
     index_of = dict(winners)
     values = _values(plan, winners)
 
+    number = algorithms.number_for(plan, index_of.get("optimizer"), role, own.algorithm)
+    optimizer = algorithms.optimizer_of(plan, number)
+    with within(*(("rules", index_of["trust"]) if "trust" in values else ())):
+        trust = _trust(plan, optimizer, values.get("trust"))
+    thaw, stop = _training_span(plan, frame, winners, depth or 0)
+
     plans = 1.0 if isinstance(plan.lr, Phases) else plan.lr
     factors = {
         "lr": values.get("lr", plans if own.rate is None else own.rate),
@@ -140,6 +160,13 @@ def _resolution(
         factors["own rate"] = own.multiplier
     if plan.layer_decay:
         factors["layer decay"] = plan.layer_decay.factor ** (depth or 0)
+    of_decay = 1.0
+    if widening and thaw is not None:
+        factors["width"], of_decay = scaling.by_width(
+            widening, optimizer, own.algorithm, role, bool(trust)
+        )
+    if (batch := scaling.by_batch(plan, units, own.algorithm or optimizer.name)) is not None:
+        factors["batch"] = batch
     lr, lr_mult, *others = (value for key, value in factors.items() if key != "own rate")
     peak = math.prod(others, start=lr * (lr_mult * own.multiplier))  # in the order of format 1
 
@@ -152,15 +179,11 @@ def _resolution(
             decay_rule = THE_PLAN if same else _first_with(plan, "weight_decay", decay)
         decay = 1.0
 
-    thaw, stop = _training_span(plan, frame, winners, depth or 0)
-    optimizer = algorithms.number_for(plan, index_of.get("optimizer"), role, own.algorithm)
-    with within(*(("rules", index_of["trust"]) if "trust" in values else ())):
-        trust = _trust(plan, algorithms.optimizer_of(plan, optimizer), values.get("trust"))
     names = dict.fromkeys(plan.rules[i].name for i in sorted(index_of.values()))
     settings = Settings(
         peak=peak,
         schedule_rule=_first_with(plan, "schedule", values.get("schedule")),
-        decay=decay * multiplier,
+        decay=decay * multiplier * of_decay,
         decay_rule=decay_rule,
         thaw=thaw,
         trust=trust,
@@ -168,7 +191,7 @@ def _resolution(
         option_set=own.option_set,
         stop=stop,
         warms_up=bool(plan.thaw and plan.thaw.warmup.amount and "frozen" not in index_of),
-        optimizer=optimizer,
+        optimizer=number,
     )
     return Resolution(settings, winners, depth, tuple(factors.items()), role)
 
