@@ -11,9 +11,11 @@ LANGUAGE = " ".join(
     KINDS[k] for k in ("encoders", "decoders", "experts", "encoder-decoders")
 ).split()
 OTHERS = " ".join(KINDS[kind] for kind in ("multimodal", "speech", "vision")).split()
-TIMM = ["vit_tiny_patch16_224", "deit3_small_patch16_224", "beit_base_patch16_224", "cait_xxs24_224", "eva02_tiny_patch14_224", "mixer_s16_224", "resmlp_12_224", "gmlp_ti16_224", "xcit_nano_12_p16_224", "convmixer_768_32", "convit_tiny"]
-STAGED = ["resnet18", "resnet50", "convnext_atto", "swin_tiny_patch4_window7_224", "efficientnet_b0"]
-REFUSED = set()
+TIMM = """vit_tiny_patch16_224 deit3_small_patch16_224 beit_base_patch16_224 cait_xxs24_224
+    eva02_tiny_patch14_224 mixer_s16_224 resmlp_12_224 gmlp_ti16_224 xcit_nano_12_p16_224
+    convmixer_768_32 convit_tiny"""
+STAGED = "resnet18 resnet50 convnext_atto swin_tiny_patch4_window7_224 efficientnet_b0"
+REFUSED = {"MobileBertModel"}  # 512 between its blocks, and 128 within them
 
 
 def found(model):
@@ -35,12 +37,12 @@ def test_transformers(name):
     assert width is None or width in configured
 
 
-@pytest.mark.parametrize("name", TIMM)
+@pytest.mark.parametrize("name", TIMM.split())
 def test_timm(name):
     model = zoo.timm_model(name)[0]
     assert found(model) == model.num_features
 
 
-@pytest.mark.parametrize("name", STAGED)
+@pytest.mark.parametrize("name", STAGED.split())
 def test_a_model_in_stages_has_no_one_width(name):
     assert found(zoo.timm_model(name)[0]) is None

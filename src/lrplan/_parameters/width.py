@@ -1,5 +1,6 @@
 """A model's width: the size of what flows from one of its blocks to the next."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -41,9 +42,8 @@ def _likeliest(model: Model, block: list[str], around: set[int]) -> set[int]:
     normed = {
         size for name in block if (p := model.by_name[name]).kind == "norm" for size in p.shape
     }
-    ranks = {
-        size: (size > 7, size in around, count, size in normed) for size, count in counts.items()
-    }
+    # Sizes up to 7 may be a kernel's. Two that are both normalised are both widths.
+    ranks = {s: (s > 7, s in around, math.inf if s in normed else n) for s, n in counts.items()}
     return {size for size, rank in ranks.items() if rank == max(ranks.values())}
 
 
