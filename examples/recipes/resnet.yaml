@@ -1,6 +1,8 @@
-# ResNet on ImageNet at batch 256. Rate, momentum and decay are those of He et al. (2015). The paper
-# divides by 10 when the error stalls; doing so every 30 of 90 epochs is the usual stand-in.
-optimizer: {sgd: {momentum: 0.9}}
+# ResNet (He et al., 2015) on ImageNet at batch 256. The authors published no training code, and
+# point to the one below. Their own momentum was Caffe's: `rate_in_momentum`, not `nesterov`.
+# Source: github.com/facebookarchive/fb.resnet.torch, train.lua and opts.lua; and
+# github.com/KaimingHe/deep-residual-networks, README.md.
+optimizer: {sgd: {momentum: 0.9, nesterov: true}}
 lr: 0.1
 weight_decay: 1e-4
 total: 90 epochs
