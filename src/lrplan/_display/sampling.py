@@ -1,43 +1,73 @@
 """A run's rates at enough steps to draw them: evenly spread, and on both sides of each corner."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from lrplan._history.timeline import Timeline
 from lrplan._rates.era import Era
+from lrplan._schedules.curves import Curve
+from lrplan._schedules.function import checked_value
 
 _MOST_CORNERS = 2_000  # of one curve; more would be finer than a picture
+_MOST_PASSED = 200_000  # corners, in the search for some in each part of a picture
+_GOLDEN = (5**0.5 - 1) / 2
 
 
-def _corners(era: Era, begin: int, end: int) -> Iterator[int]:
+def _curves(era: Era) -> Iterable[Curve]:
+    return {id(c): c for c in (era.rate_curve(group.schedule) for group in era.groups)}.values()
+
+
+def _turns(era: Era) -> Iterator[int]:
     yield from (era.step, sum(era.blend))
     yield from (turn for group in era.groups for turn in group.turns or (0,))
     yield from (adjustment.step for adjustment in era.adjustments)
-    for curve in {
-        id(c): c for c in (era.rate_curve(group.schedule) for group in era.groups)
-    }.values():
-        inside = itertools.takewhile(end.__ge__, curve.corners())
-        yield from filter(begin.__le__, itertools.islice(inside, _MOST_CORNERS))
+
+
+def _corners(curve: Curve, begin: int, end: int) -> list[int]:
+    """All of them; or of many, a few in a row from each part, which show the cycles' height."""
+    passed = itertools.islice(itertools.takewhile(end.__ge__, curve.corners()), _MOST_PASSED)
+    corners = list(dict.fromkeys(filter(begin.__le__, passed)))
+    if len(corners) <= _MOST_CORNERS:
+        return corners
+    parts = itertools.groupby(corners, lambda step: (step - begin) * 500 // (end - begin))
+    return [corner for _, part in parts for corner in itertools.islice(part, _MOST_CORNERS // 500)]
+
+
+def _spread(begin: int, end: int, count: int) -> set[int]:
+    """One step in each of `count` parts, at places that keep time with no cycle."""
+    return {begin + int((end - begin) * (i + i * _GOLDEN % 1) / count) for i in range(count)}
+
+
+def _swings(curve: Curve, steps: Iterable[int]) -> int:
+    """How often it changes direction."""
+    values = [checked_value(curve, step) for step in sorted(steps)]
+    return len(list(itertools.groupby(b > a for a, b in itertools.pairwise(values) if a != b)))
 
 
 def last_step(timeline: Timeline) -> int:
     """Where a picture ends: at total or, if there is none, after the first corners."""
-    if timeline.era.total:
-        return max(timeline.era.total, timeline.step)
-    corners = sorted(set(_corners(timeline.era, 0, 2**40)))
+    era = timeline.era
+    if era.total:
+        return max(era.total, timeline.step)
+    firsts = (step for curve in _curves(era) for step in itertools.islice(curve.corners(), 200))
+    corners = sorted({*_turns(era), *firsts})
     reach = corners[-1] if len(corners) < 50 else corners[5]
     return max(2 * reach, timeline.step * 5 // 4, 1000 if reach == 0 else 10)
 
 
 def steps_to_draw(timeline: Timeline, even: int) -> list[int]:
     begin, end = timeline.known_from, last_step(timeline)
-    corners = {
-        begin,
-        end,
-        *(corner for era in timeline.eras for corner in _corners(era, begin, end)),
-    }
-    steps = {corner + offset for corner in corners for offset in (-1, 0)}
-    steps.update(begin + (end - begin) * index // even for index in range(even))
+    corners, steps = {begin, end}, _spread(begin, end, even)
+    ends = [*(era.step for era in timeline.eras[1:]), end]
+    for era, last in zip(timeline.eras, ends, strict=True):
+        corners.update(_turns(era))
+        first = max(era.step, begin)
+        inside = [step for step in steps if first <= step < last]
+        for curve in _curves(era) if first < last else ():
+            corners.update(_corners(curve, first, last))
+            if _swings(curve, inside) > max(len(inside) // 8, 2):  # the cycles outrun the samples
+                steps |= _spread(first, last, 10 * even * (last - first) // (end - begin))
+    steps.update(corner + offset for corner in corners for offset in (-1, 0))
     # A warmup may be far shorter than the gap between even samples.
     for low, high in itertools.pairwise(sorted(corners) if len(corners) < 50 else ()):
         steps.update(low + (high - low) * index // 32 for index in range(32))

@@ -4,6 +4,7 @@ Groups that the same rules decided form a block: a line of numbers for each, the
 and those rules. So layer decay costs one line a layer.
 """
 
+import functools
 import html
 import io
 from collections import defaultdict
@@ -15,13 +16,15 @@ from rich.text import Text
 
 from lrplan._display.applied import resolutions
 from lrplan._errors import printable
-from lrplan._parameters.names import compact, shared_prefix
+from lrplan._parameters.names import compact, shared_prefix, summary
 from lrplan._parameters.param import size_of
 from lrplan._rates.era import Era
-from lrplan._rates.groups import common_resolution
+from lrplan._rates.groups import Group, common_resolution
+from lrplan._record import flow, spell
 
 _MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
 _ENDS = 4
+_MOST_TIES = 2  # more are summed up in one line
 _COLUMNS = ("size", "peak", "lr now", "decay")
 _COLUMN_WIDTH = 9
 _INDENT = "    "
@@ -33,9 +36,11 @@ class Table:
     step: int
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        width = max(min(options.max_width, 100), 60)
+        width = max(min(options.max_width, 100), _COLUMN_WIDTH * len(self._columns))
         yield Text(self._title(), style="bold")
-        yield _line(Text("group"), _COLUMNS, width)
+        if len(self._optimizers) == 1 and self.era.optimizer._written():
+            yield from _indented(min(self._optimizers), width, "dim")
+        yield _line(Text("group"), self._columns, width)
         yield Text("-" * width, style="dim")
         for number, block in enumerate(self._blocks()):
             if number:
@@ -50,10 +55,28 @@ class Table:
     def as_html(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"
 
+    @functools.cached_property
+    def _columns(self) -> tuple[str, ...]:
+        any_thaws = any(map(_thaw, self.era.groups))
+        return (*_COLUMNS, "thaws at") if any_thaws else _COLUMNS
+
+    @functools.cached_property
+    def _optimizers(self) -> set[str]:
+        return {self._optimizer(group) for group in self.era.groups if not group.user_frozen}
+
+    def _algorithm(self, group: Group) -> str:
+        return self.era.model.algorithm_of(group.names[0]) or group.optimizer.name
+
+    def _optimizer(self, group: Group) -> str:
+        """With the options that the plan gives it."""
+        options = {key: spell(value) for key, value in group.optimizer._written().items()}
+        return printable(f"{self._algorithm(group)} {flow(options) if options else ''}".strip())
+
     def _title(self) -> str:
         era, params = self.era, self.era.model.params
         of = "" if era.total is None else f" of {era.total:,}"
-        title = f"{era.model.algorithm or era.optimizer.name} at update {self.step:,}{of}"
+        algorithms = {self._algorithm(group) for group in era.groups if not group.user_frozen}
+        title = f"{' and '.join(sorted(algorithms))} at update {self.step:,}{of}"
         trained = size_of(p for p in params if not era.group_of(p.name).frozen(self.step))
         if size := size_of(params):
             title += f": training {_size(trained)} of {_size(size)} weights"
@@ -63,7 +86,7 @@ class Table:
         blocks, plan = defaultdict(list), self.era.request.plan
         for index, group in enumerate(self.era.groups):
             resolution = common_resolution(group, resolutions(self.era))
-            key = (resolution.winners, resolution.settings.user_frozen, group.factor)
+            key = (resolution.winners, group.user_frozen, group.factor, self._optimizer(group))
             blocks[key if plan.layer_decay or plan.thaw else index].append(index)
         return [sorted(block, key=self._slowest_first) for block in blocks.values()]
 
@@ -79,16 +102,27 @@ class Table:
                 yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
         names = [name for index in sorted(block) for name in self.era.groups[index].names]
         for line in compact(names, 8 if len(block) > 1 else 4):
-            for part in _broken(line, width - len(_INDENT)):
-                yield Text(_INDENT + part, style="cyan")
-        for part in _broken("; ".join(self._reasons(block[0], names)), width - len(_INDENT)):
-            yield Text(_INDENT + part, style="dim")
+            yield from _indented(line, width, "cyan")
+        for line in self._ties(names):
+            yield from _indented(line, width, "cyan")
+        group = self.era.groups[block[0]]
+        if len(self._optimizers) > 1 and not group.user_frozen:
+            yield from _indented(self._optimizer(group), width, "")
+        yield from _indented("; ".join(self._reasons(block[0], names)), width, "dim")
+
+    def _ties(self, names: list[str]) -> Iterator[str]:
+        tied = [param for param in map(self.era.model.by_name.__getitem__, names) if param.aliases]
+        if len(tied) > _MOST_TIES:
+            firsts = summary([param.name for param in tied])
+            yield f"{firsts} are tied to {summary([n for param in tied for n in param.aliases])}"
+        else:
+            yield from (f"{printable(p.name)} is tied to {summary(p.aliases)}" for p in tied)
 
     def _numbers(self, index: int, with_place: bool, width: int) -> Text:
         era, group = self.era, self.era.groups[index]
         label = Text(printable(group.label), style="bold")
         place = printable(".".join(shared_prefix(group.names).split(".")[-2:]))
-        if with_place and len(label) + len(place) + 2 < width - _COLUMN_WIDTH * len(_COLUMNS):
+        if with_place and len(label) + len(place) + 2 < width - _COLUMN_WIDTH * len(self._columns):
             label = Text.assemble(label, (f"  {place}", "cyan"))
         size = size_of(map(era.model.by_name.__getitem__, group.names))
         cells = [_size(size) if size else "-", "-", "frozen", "-"]
@@ -96,11 +130,11 @@ class Table:
             # Under a schedule of absolute rates, the peak is a multiplier.
             times = "" if isinstance(era.request.plan.lr, float) else "x"
             cells[1] = times + _number(group.peak)
-            thaws = (turn for turn in group.turns if not group.frozen(turn))
-            cells[3] = _number(era.decay(index, max(self.step, 0, *thaws)))
+            cells[3] = _number(era.decay(index, max(self.step, _thaw(group))))
         if not group.frozen(self.step):
             cells[2] = _number(era.rate(index, self.step))
-        return _line(label, tuple(cells), width)
+        cells.append(f"{_thaw(group):,}" if _thaw(group) else "-")
+        return _line(label, tuple(cells[: len(self._columns)]), width)
 
     def _reasons(self, index: int, names: list[str]) -> list[str]:
         group = self.era.groups[index]
@@ -151,8 +185,17 @@ class Table:
         return reasons
 
 
+def _thaw(group: Group) -> int:
+    """The update at which it thaws, or 0 if it never does."""
+    return next((turn for turn in group.turns if not group.frozen(turn)), 0)
+
+
+def _indented(line: str, width: int, style: str) -> Iterator[Text]:
+    return (Text(_INDENT + part, style=style) for part in _broken(line, width - len(_INDENT)))
+
+
 def _line(label: Text, cells: tuple[str, ...], width: int) -> Text:
-    numbers = "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
+    numbers = "".join(f" {cell}".rjust(_COLUMN_WIDTH) for cell in cells)
     gap = width - len(numbers) - label.cell_len
     return Text.assemble(
         label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers

@@ -38,7 +38,7 @@ def save(figure: Any, path: Destination) -> Any:
     check_destination(path)
     if path is not None:
         with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
-            figure.savefig(path)
+            figure.savefig(Path(path).expanduser())
     return figure
 
 
