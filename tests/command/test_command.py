@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import warnings
 
 import jax.numpy as jnp
 import jsonschema
@@ -18,7 +17,6 @@ from torch_helpers import Net, train
 import lrplan.optax
 import lrplan.torch
 from lrplan import Plan, tools
-from lrplan._cli.main import main
 
 PLAN = Plan(
     lr=0.1,
@@ -30,22 +28,9 @@ PLAN = Plan(
 NET = ("--model", "torch_helpers:Net")
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def _plan(command):
     PLAN.save("plan.yaml")
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["lrplan", *map(str, arguments)])
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", UserWarning)
-            with pytest.raises(SystemExit) as exited:
-                main()
-        printed = capsys.readouterr()
-        assert exited.value.code == status, printed
-        return printed
-
-    return run
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ def as_text(saved: Checkpoint, keyed: bool) -> str:
         lines += ["plan:", *(f"  {line}" for line in as_yaml(run.plan.to_dict()).splitlines())]
     else:
         lines.append("plan: none, as this is a stock optimizer")
-    lines += ["rates:", *(f"  {rate:<11.4g} {label}" for label, rate in saved.rates.items())]
+    lines.append("rates:" if saved.rates else "rates: not recorded")
+    lines += [f"  {rate:<11.4g} {label}" for label, rate in saved.rates.items()]
     if run and run.history:
         lines += ["history:", *_latest(run.history)]
     return "\n".join(map(printable, lines))

@@ -2,54 +2,40 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lrplan._checkpoints import packed
-from lrplan._checkpoints.state import restore
-from lrplan._errors import PlanError, warn
+from lrplan._errors import PlanError, some, warn
+from lrplan._parameters.param import natural_order
 from lrplan._plan.files import FORMATS
-from lrplan._run import Controller, Run, Timeline, run_for
-from lrplan.tools._files import distributed_values, nested, orbax_values, reading, torch_file
+from lrplan._run import Run
+from lrplan.tools._files import check_exists, contents, is_one_store, reading
+from lrplan.tools._keys import KeyLike, Keys
+from lrplan.tools._states import Checkpoint, states_in
+
+_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".keras", ".h5", ".pdopt")
+_MOST_LEVELS = 3  # of folders, as in out/checkpoint-7/optimizer_0
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """One optimizer in a checkpoint, as `inspect` found it.
+def inspect(checkpoint: str | os.PathLike[str], *, key: KeyLike = None) -> list[Checkpoint]:
+    """Each optimizer in a torch, Keras or Paddle file, or in a folder of checkpoints.
 
-    Args:
-        key: Where in the checkpoint it lies.
-        step: The updates that it has applied, or None if it does not say.
-        rates: Each group's rate, by label.
-        run: Its run, or None for a stock optimizer.
-    """
-
-    key: str
-    step: int | None
-    rates: dict[str, float]
-    run: Run | None = None
-
-
-def inspect(checkpoint: str | os.PathLike[str]) -> list[Checkpoint]:
-    """Each optimizer in a torch file, or in a Trainer, distributed or Orbax folder.
-
-    No code in the checkpoint is run, and its tensors stay on disk.
+    No code in the checkpoint is run. What had to be picked or assumed is told in a warning.
 
     Args:
         checkpoint: The file or the folder.
+        key: The `key` of the optimizer that is wanted, or several. By default all.
 
     Raises:
         PlanError: If it cannot be read, or holds no optimizer's state.
     """
-    path = Path(checkpoint).expanduser()
-    with reading(path, "a checkpoint"):
-        found = list(_in_folder(path) if path.is_dir() else _in_file(path))
-    if not found:
-        fix = "Name a checkpoint that was saved with the optimizer's state."
-        raise PlanError(f"{path}: holds no optimizer's state and no run", fix)
-    return found
+    found, keys = {each.key: each for each in all_in(checkpoint)}, Keys(key)
+    chosen = keys.all_among(found, checkpoint)
+    keys.check_all_were_used()
+    return [found[each] for each in chosen or found]
 
 
 def is_checkpoint(source: Any) -> bool:
@@ -63,103 +49,76 @@ def is_checkpoint(source: Any) -> bool:
     return path.suffix.lower() not in FORMATS
 
 
-def runs_in(source: Any) -> list[tuple[str, Run]]:
-    found = [(each.key, each.run) for each in inspect(source) if each.run]
+def runs_in(source: Any) -> dict[str, Run]:
+    found = {each.key: each.run for each in all_in(source) if each.run}
     if not found:
         fix = "`lrplan inspect` shows its step and rates."
         raise PlanError(f"{source}: is a stock checkpoint, which records no plan", fix)
     return found
 
 
-def _of_run(key: str, timeline: Timeline) -> Checkpoint:
-    run = run_for(Controller(timeline))
-    return Checkpoint(key, run.step, run.rates(), run)
+class _NoState(PlanError):
+    def __init__(self, path: Path, gaps: str = "") -> None:
+        fix = f"Name a checkpoint that was saved with the optimizer's state. {gaps}"
+        super().__init__(f"{path}: holds no optimizer's state and no run", fix.strip())
 
 
-def _of_record(key: str, text: str) -> Checkpoint:
-    return _of_run(key, restore(json.loads(text)["run"]))
+def all_in(source: str | os.PathLike[str], levels: int = _MOST_LEVELS) -> list[Checkpoint]:
+    check_exists(path := Path(source).expanduser())
+    if path.is_dir() and not is_one_store(path):
+        return _in_folder(path, levels)
+    tree, gaps = contents(path)
+    with reading(path, "a checkpoint"):
+        trainer = path.with_name("trainer_state.json") if path.name == "optimizer.pt" else None
+        about = json.loads(trainer.read_bytes()) if trainer and trainer.exists() else {}
+        if found := list(states_in(tree, path, about.get("global_step"))):
+            return found
+    raise _NoState(path, gaps)
 
 
-def _in_file(path: Path, trainer_step: int | None = None) -> Iterator[Checkpoint]:
-    saved = json.loads(path.read_bytes()) if path.suffix.lower() == ".json" else torch_file(path)
-    if isinstance(saved, Mapping):
-        trainer_step = saved.get("global_step", trainer_step)
-    for key, node in nested(saved):
-        groups = node.get("param_groups")
-        if node.get("format") == "lrplan":
-            yield _of_run(key, restore(node))
-        elif isinstance(groups, list | tuple) and groups:
-            by_name = all(isinstance(name, str) for group in groups for name in group["params"])
-            if "lrplan" in groups[0] and ("lrplan_names" in node or by_name):
-                yield _of_record(key, groups[0]["lrplan"])
-            else:
-                yield _stock(key, groups, list(node.get("state", {}).values()), trainer_step)
+def _in_folder(folder: Path, levels: int) -> list[Checkpoint]:
+    """All in the entries that are named for optimizers; or else the latest of each series."""
+    entries = [
+        entry
+        for entry in sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name))
+        if (levels if entry.is_dir() else entry.suffix in _ENDINGS)
+        and not re.search(r"^\.|\btmp\b", entry.name)  # hidden, or still being written
+    ]
+    named = [entry for entry in entries if entry.name.startswith("optimizer")]
+    series = defaultdict(list)
+    for entry in named or entries:
+        series[entry.name if named else re.sub(r"\d+", "#", entry.name)].append(entry)
+    found: dict[str, list[Checkpoint]] = {}
+    failures: list[PlanError] = []
+    for members in series.values():
+        found |= _latest(members, levels - 1, failures)
+    if not found:
+        raise failures[0] if failures else _NoState(folder)
+    for failure in failures:
+        warn(f"passed over {str(failure).splitlines()[0]}")
+    return [
+        replace(each, key=f"{name}/{each.key}".rstrip("/")) if len(found) > 1 else each
+        for name, states in found.items()
+        for each in states
+    ]
 
 
-def _stock(key: str, groups: Any, states: list[Any], trainer_step: int | None) -> Checkpoint:
-    counts = [int(each["step"]) for each in (*states, *groups) if "step" in each]
-    rates: dict[str, float] = {}
-    for index, group in enumerate(groups):
-        label = str(group.get("name", f"group {index}"))
-        if group.get("lr") is not None:
-            rates[f"{label} {index}" if label in rates else label] = float(group["lr"])
-    return Checkpoint(key, max(counts, default=trainer_step), rates)
-
-
-def _in_folder(folder: Path) -> Iterator[Checkpoint]:
-    files = sorted(p for p in folder.glob("optimizer*") if p.suffix in (".pt", ".bin"))
-    if (folder / ".metadata").exists():
-        yield from _in_distributed(folder)
-    elif (folder / "_METADATA").exists():
-        yield from _in_orbax(folder)
-    elif files:
-        trainer = folder / "trainer_state.json"
-        step = json.loads(trainer.read_bytes()).get("global_step") if trainer.exists() else None
-        for file in files:
-            yield from _in_file(file, step)
-    else:
-        children = [child for child in sorted(folder.iterdir()) if child.is_dir()]
-        numbered = {
-            int(n): c for c in children if (n := c.name.removeprefix("checkpoint-")).isdecimal()
-        }
-        if numbered:
-            warn(
-                f"{folder} holds several steps; this is the latest, {numbered[max(numbered)].name}"
-            )
-            yield from _in_folder(numbered[max(numbered)])
-        for child in () if numbered else children:
-            if (child / "_METADATA").exists() or (child / ".metadata").exists():
-                yield from _in_folder(child)
-
-
-def _in_distributed(folder: Path) -> Iterator[Checkpoint]:
-    records = distributed_values(folder, (".lrplan",))
-    for text, key in {text: key for key, text in records.items() if text[0] == "{"}.items():
-        yield _of_record(key.partition("param_groups")[0].rstrip("."), text)
-    if not records:
-        values = distributed_values(folder, (".lr", ".step"))
-        groups = [
-            {"name": key.partition("param_groups.")[2].removesuffix(".lr"), "lr": value}
-            for key, value in values.items()
-            if "param_groups." in key and key.endswith(".lr")
-        ]
-        if groups:
-            states = [{"step": value} for key, value in values.items() if key.endswith(".step")]
-            yield _stock("", groups, states, None)
-
-
-def _in_orbax(folder: Path) -> Iterator[Checkpoint]:
-    tree = orbax_values(folder, ("record", "marks", "step"))
-    for key, node in nested(tree):
-        if {"record", "marks", "step"} <= node.keys():
-            record, marks, step = (
-                node[name]["value"] if isinstance(node[name], dict) else node[name]
-                for name in ("record", "marks", "step")
-            )
-            if marks[0] != marks[2]:
-                raise PlanError(
-                    f"{folder}: since update {marks[3]:,} it was trained by a plan that "
-                    "it does not record",
-                    "Call lrplan.optax.resume after every restore.",
-                )
-            yield _of_run(key, packed.unpack(record.tobytes(), int(step)))
+def _latest(
+    members: list[Path], levels: int, failures: list[PlanError]
+) -> dict[str, list[Checkpoint]]:
+    """Of entries whose names differ only in numbers, the last that holds a state."""
+    for at, entry in reversed(list(enumerate(members))):
+        try:
+            states = all_in(entry, levels)
+        except _NoState:
+            continue
+        except PlanError as failure:
+            failures.append(failure)
+            continue
+        if len(members) > 1:
+            later = [each.name for each in members[at + 1 :]]
+            but = f", as {some(later)} gave no optimizer's state" if later else ""
+            which = f"{entry.name}{but}" if later else f"the latest, {entry.name}"
+            warn(f"{entry.parent} holds {len(members):,} numbered checkpoints; this is {which}")
+        return {entry.name: states}
+    return {}

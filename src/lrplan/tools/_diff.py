@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lrplan._errors import PlanError, printable
+from lrplan._checkpoints.state import misfit
+from lrplan._errors import PlanError, printable, some
 from lrplan._parameters.names import summary
+from lrplan._parameters.param import Model, Param
 from lrplan._run import (
+    Change,
     Controller,
     Request,
     Run,
@@ -18,10 +21,12 @@ from lrplan._run import (
     former_names,
     plan_differences,
 )
-from lrplan._schedules.maths import whole_step
+from lrplan._updates.rules import moment_names
 from lrplan.tools._checkpoints import is_checkpoint, runs_in
-from lrplan.tools._models import model_of
-from lrplan.tools._show import show
+from lrplan.tools._keys import MOST_LISTED, KeyLike, Keys
+from lrplan.tools._models import built, model_of
+from lrplan.tools._plans import plan_in, without_a_model
+from lrplan.tools._show import step_at
 
 _MOST_ROWS = 16
 
@@ -70,22 +75,25 @@ def diff(
     b: Any,
     model: Any = None,
     *,
-    at: int | None = None,
+    at: int | str | None = None,
     total: TotalLike = None,
     optimizer: int | None = None,
+    key: KeyLike = None,
     **units: Any,
 ) -> Difference:
     """What would change if `a`, a plan, a checkpoint or a run, were resumed under `b`.
 
-    What is not given (total, units, model) is the checkpoint's.
+    What is not given (total, units, model) is the checkpoint's: that of `b`, if both are one.
 
     Args:
         a: A plan, a checkpoint's path or a `Run`.
         b: The plan that would take over; or, if `a` is none, a checkpoint or run that has it.
         model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
-        at: The update at which to compare. By default a checkpoint's own, or 0.
+        at: The update at which to compare, or a length like "50%". By default a checkpoint's
+            own, or 0.
         total: The whole run: a number of updates, or a length like "3 epochs".
         optimizer: Which of a checkpoint's optimizers, counted from 1.
+        key: Which of a file's optimizers, plans or models is meant. Several serve several files.
         **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
 
     Raises:
@@ -94,41 +102,51 @@ def diff(
     >>> diff({"lr": 1}, {"lr": 0.5}).changes
     ['lr: 1 -> 0.5']
     """
-    params = None if model is None else model_of(model)
-    if _is_saved(b):
-        if not _is_saved(a):
-            raise PlanError(
-                "the checkpoint comes first", "Swap them: the second takes over from the first."
-            )
-        b = _saved(b, optimizer).era.request.plan
-    if _is_saved(a):
-        old = _saved(a, optimizer)
-        new = old.given.updated(b, total, Units(**units))
-    elif params is None:
-        return _of_plans_alone(a, b, at or 0, total, units)
+    keys, sizes = Keys(key), Units(**units)
+    old, other = (_saved(source, keys, optimizer) for source in (a, b))
+    if other and not old:
+        fix = "Swap them: the second takes over from the first."
+        raise PlanError("the checkpoint comes first", fix)
+    if not old:
+        requests = [Request.of(plan_in(each, keys), total, sizes) for each in (a, b)]
+        params = None if model is None else model_of(model, keys)
+        keys.check_all_were_used()
+        return _of_plans(requests, params, at or 0)
+    if other:
+        new = other.era.request.updated(None, total, sizes)
     else:
-        old = _saved(show(a, params, at=at or 0, total=total, **units), None)
-        new = Request.of(b, total, Units(**units))
-    params = params or old.era.model
-    controller = Controller.start(
-        new, params
-    )  # a mistake in the plan itself is an error, not a difference
-    step = old.step if at is None else whole_step(at)
+        new = old.given.updated(plan_in(b, keys, _defaults(old.era.model)), total, sizes)
+    params = (other or old).era.model
+    if model is not None:
+        params = _as_bound(built(model, keys), params)
+    keys.check_all_were_used()
+    difference = _resumed(old, new, params, at)
+    taken = [] if total or new.plan.total or not new.total else [f"total {new.total}"]
+    taken += [f"{k} {v:g}" for k, v in new.units._written().items() if k not in sizes._written()]
+    taken += ["the parameters"] if model is None else []
+    if not taken:
+        return difference
+    said = f"Taken from the {'second' if other else 'checkpoint'}: {', '.join(taken)}."
+    return replace(difference, remark=f"{difference.remark}\n{said}")
+
+
+def _resumed(old: Timeline, request: Request, model: Model, at: int | str | None) -> Difference:
+    """By the calls that every binding's load makes."""
+    controller = Controller.start(request, model)  # a mistake here is an error, not a difference
+    try:
+        _check_shapes(old, change := controller.resumed(old))
+    except PlanError as refusal:
+        changes = plan_differences(old.era.request, request) or ["the model differs"]
+        step = old.step if at is None else step_at(at, controller.era)
+        return Difference(step, changes, remark=f"\nA resume would be refused: {refusal}")
+    new = change.timeline
+    step = old.step if at is None else step_at(at, new.era)
     if step < old.step:
         raise PlanError(
             f"update {step:,} lies before the checkpoint's, {old.step:,}", "Ask for a later one."
         )
-    try:
-        timeline, warning = controller.resumed(old)
-    except PlanError as refusal:
-        changes = plan_differences(old.era.request, new) or ["the model differs"]
-        return Difference(step, changes, remark=f"\nA resume would be refused: {refusal}")
-    if len(timeline.eras) == len(old.eras):
-        return Difference(step, [], remark=warning)
-    return _between(old, timeline, step)
-
-
-def _between(old: Timeline, new: Timeline, step: int) -> Difference:
+    if len(new.eras) == len(old.eras):
+        return Difference(step, [], remark=change.warning)
     before, after = old.era.next_rates(step), new.era.next_rates(step)
     pairs = {
         name: (before[old.era.index_of[was]], after[new.era.index_of[name]])
@@ -140,31 +158,71 @@ def _between(old: Timeline, new: Timeline, step: int) -> Difference:
     return Difference(step, new.era.event["changes"], rates, remark)
 
 
-def _of_plans_alone(a: Any, b: Any, at: int, total: TotalLike, units: dict[str, Any]) -> Difference:
-    """Without a model, rates are those of a parameter that no rule selects."""
-    requests = [Request.of(plan, total, Units(**units)) for plan in (a, b)]
-    first, second = [
-        each.plan.replace(rules=None, layer_decay=None, thaw=None, freeze_stats=None)
-        for each in requests
-    ]
-    shared = diff(first, second, {"what no rule selects": ()}, at=at, total=total, **units)
-    changes = plan_differences(*requests)
-    selects = any(each.plan.rules or each.plan.layer_decay or each.plan.thaw for each in requests)
-    remark = shared.remark if shared or not changes else ""
-    if changes and selects:
-        remark += "\nGive a model to see what each layer would get."
-    return Difference(at, changes, shared.rates, remark)
+def _check_shapes(old: Timeline, change: Change) -> None:
+    """A binding finds this out from the moments themselves."""
+    today = change.timeline.era.model.by_name
+    for param in old.era.model.params:
+        group, owner = old.era.group_of(param.name), change.owner(param.name)
+        has_trained = old.step and not all(map(group.frozen, (0, old.step - 1)))
+        has_state = has_trained and (old.era.model.algorithm or moment_names(group.optimizer))
+        if owner and has_state and today[owner].shape != param.shape:
+            raise misfit(owner, "state", param.shape, today[owner].shape)
 
 
-def _is_saved(source: Any) -> bool:
-    return isinstance(source, Run) or is_checkpoint(source)
+def _of_plans(requests: list[Request], model: Model | None, at: int | str) -> Difference:
+    if model is None:
+        plans, model = without_a_model(*(r.plan for r in requests), rest="what no rule selects")
+        fitted = [replace(each, plan=plan) for each, plan in zip(requests, plans, strict=True)]
+        found, changes = _of_plans(fitted, model, at), plan_differences(*requests)
+        remark = found.remark if found or not changes else ""
+        if changes and any(r.plan.rules or r.plan.layer_decay or r.plan.thaw for r in requests):
+            remark += "\nGive a model to see what each layer would get."
+        return replace(found, changes=changes, remark=remark)
+    first = Controller.start(requests[0], model)
+    first.set_step(step_at(at, first.era))
+    return _resumed(first.timeline(), requests[1], model, None)
 
 
-def _saved(source: Any, optimizer: int | None) -> Timeline:
+def _defaults(saved: Model) -> dict[str, float | None]:
+    """Over the user's own optimizer a plan may leave `lr` out, and gets the groups' one rate."""
+    rates = set(saved.rates.values())
+    return {"lr": rates.pop() if len(rates) == 1 else None} if saved.algorithm else {}
+
+
+def _as_bound(source: Any, saved: Model) -> Model:
+    """The model with what only the script knew: its optimizer, and what a weights file lacks."""
+    model = model_of(source)
+    if isinstance(source, Model):
+        known = saved.whole().by_name
+        params = {
+            was.name: Param(was.name, p.shape, was.kind, was.aliases, was.frozen)
+            for p in model.params
+            if (was := known.get(p.name))
+        }
+        new = tuple(param for param in model.params if param.name not in known)
+        kept = tuple(params[p.name] for p in saved.whole().params if p.name in params)
+        model = replace(model, params=kept + new) if new else replace(saved, params=kept)
+    theirs = {param.name for _, param in saved.others}
+    return replace(
+        saved if saved.algorithm else model,
+        params=tuple(param for param in model.params if param.name not in theirs),
+        others=tuple(each for each in enumerate(model.params) if each[1].name in theirs),
+        ordered=model.ordered,
+        structure=model.structure,
+    )
+
+
+def _saved(source: Any, keys: Keys, optimizer: int | None) -> Timeline | None:
+    """None for a plan."""
     if isinstance(source, Run):
         return controller_of(source).timeline()
+    if not is_checkpoint(source):
+        return None
     runs = runs_in(source)
-    if optimizer not in range(1, len(runs) + 1) and (optimizer is not None or len(runs) > 1):
-        fix = f"Choose one with --optimizer, from 1 to {len(runs)}."
-        raise PlanError(f"{source}: holds {len(runs)} runs", fix)
-    return _saved(runs[(optimizer or 1) - 1][1], None)
+    key = keys.one_among(runs, source)
+    if key is None and (optimizer is not None or len(runs) == 1):
+        key = dict(enumerate(runs, 1)).get(1 if optimizer is None else optimizer)
+    if key is None:
+        fix = f"Choose one with --key, or with --optimizer, from 1 to {len(runs)}."
+        raise PlanError(f"{source}: holds {len(runs)} runs: {some(runs, MOST_LISTED)}", fix)
+    return controller_of(runs[key]).timeline()

@@ -1,23 +1,44 @@
-"""Reading other programs' files without running their code or loading their tensors."""
+"""Other programs' files as trees of mappings. No code in them is run, and few tensors are read."""
 
 import io
 import json
-import pickle
-from collections.abc import Iterator, Mapping
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from lrplan._errors import PlanError, require
+from pydantic import NonNegativeInt, TypeAdapter
+
+from lrplan._errors import PlanError, quote, require
+from lrplan.tools._pickles import OLD_TORCH, needs_code, plain_pickle, torch_pickle
 
 _MAX_HEADER = 100_000_000  # the format's own limit
+_KERAS_WEIGHTS = "model.weights.h5"
+# The leaves that tell of an optimizer. Of large stores, only these are read.
+_TELLING = {"lrplan", "record", "marks", "step", "lr", "name", "params", "global_step"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that stays on disk."""
+
+    shape: tuple[int, ...]
+    is_real: bool  # or complex: of a type that can be trained
+
+
+class Contents(NamedTuple):
+    tree: Any
+    gaps: str = ""  # what could not be read, for when what is sought is not found
 
 
 @contextmanager
 def reading(path: Path, what: str) -> Iterator[None]:
     """Readers fail in many ways on a truncated or foreign file; the user needs one message."""
-    if not path.exists():
-        raise PlanError(f"{path}: there is no such file or folder", "Check the path.")
+    check_exists(path)
     try:
         yield
     except (PlanError, ModuleNotFoundError):
@@ -28,87 +49,146 @@ def reading(path: Path, what: str) -> Iterator[None]:
         raise PlanError(f"{path}: cannot be read as {what}: {detail}", fix) from error
 
 
-def safetensors_header(path: Path) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's type and shape. The library for this would import a framework."""
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise PlanError(f"{path}: there is no such file or folder", "Check the path.")
+
+
+def nested(
+    tree: Any, is_whole: Callable[[Any], bool] = lambda node: False, path: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Every mapping in a tree, with the keys that lead to it, but none inside one that is whole."""
+    if isinstance(tree, Mapping):
+        yield ".".join(path), tree
+        if is_whole(tree):
+            return
+    if isinstance(tree, Mapping | list | tuple) and len(path) < 12:
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from nested(value, is_whole, (*path, str(key)))
+
+
+def is_one_store(folder: Path) -> bool:
+    """Whether it is one checkpoint in many files, rather than a folder of checkpoints."""
+    return (folder / "_METADATA").exists() or bool(_indices(folder))
+
+
+def contents(path: Path) -> Contents:
+    """The format is told by how the file begins, as people end their names in all sorts of ways."""
+    if path.is_dir():
+        return Contents(_distributed(path) if _indices(path) else _orbax(path))
+    with reading(path, "a checkpoint"):
+        with path.open("rb") as stream:
+            start = stream.read(40)
+        if path.suffix == ".safetensors":
+            return Contents(_safetensors(path))
+        if path.suffix.lower() == ".json":
+            return Contents(json.loads(path.read_bytes()))
+        if start.startswith(b"\x89HDF"):
+            return Contents(_hdf5(path))
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                if _KERAS_WEIGHTS in archive.namelist():
+                    with archive.open(_KERAS_WEIGHTS) as weights:
+                        return Contents(_hdf5(weights))
+        if start.startswith((b"PK", b"\x80")):
+            is_torch = start.startswith((b"PK", OLD_TORCH))
+            tree, foreign = torch_pickle(path, path) if is_torch else plain_pickle(path)
+            return Contents(tree, f"It {needs_code(foreign)}." if foreign else "")
+    raise PlanError(
+        f"{path}: is no torch file, and no Keras or Paddle file: it "
+        + (f"begins {quote(start.decode(errors='replace'))}" if start else "is empty"),
+        "Is it truncated, or another kind of file?",
+    )
+
+
+def _put(tree: dict[Any, Any], path: Any, value: Any) -> None:
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[path[-1]] = value
+
+
+@dataclass
+class _HeaderEntry:
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    """From the header alone. The library for this would import a framework."""
     with reading(path, "safetensors"), path.open("rb") as stream:
         length, size = int.from_bytes(stream.read(8), "little"), path.stat().st_size
         if not 0 < length <= min(size - 8, _MAX_HEADER):
             raise ValueError("it has no whole header")
         header = json.loads(stream.read(length))
         header.pop("__metadata__", None)
-        if 8 + length + max((t["data_offsets"][1] for t in header.values()), default=0) > size:
+        entries = TypeAdapter(dict[str, _HeaderEntry]).validate_python(header)
+        if 8 + length + max((each.data_offsets[1] for each in entries.values()), default=0) > size:
             raise ValueError("it is shorter than its header says")
-        return {name: (tensor["dtype"], tensor["shape"]) for name, tensor in header.items()}
+    return {n: Stored(e.shape, e.dtype.startswith(("F", "BF", "C"))) for n, e in entries.items()}
 
 
-def _safe_torch(path: Path) -> Any:
-    """torch, if its `weights_only` holds against a crafted file."""
-    import lrplan.torch  # noqa: F401, I001 - it lets plans load, or says how to install torch
-    import torch
+def _hdf5(source: Path | IO[bytes]) -> dict[str, Any]:
+    require("h5py", extra="keras")
+    import h5py
 
-    if torch.__version__ < "2.10":  # torch compares it as a version, not as text
-        fix = 'Run: pip install "torch>=2.10". For --model, a safetensors file needs no torch.'
-        raise PlanError(f"{path}: torch {torch.__version__} could run code hidden in it", fix)
-    return torch
+    def add(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            path = name.split("/")
+            _put(tree, path, item[()] if path[-1] in _TELLING or not item.shape else None)
 
-
-def torch_file(path: Path) -> Any:
-    with reading(path, "a torch file"):
-        with path.open("rb") as stream:
-            if stream.read(2) != b"PK":
-                raise ValueError("it is not the zip archive that torch.save writes")
-        torch = _safe_torch(path)
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except pickle.UnpicklingError:
-            objects = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            raise PlanError(
-                f"{path}: holds objects that only running its code could load: "
-                f"{', '.join(objects)}",
-                "Save state dicts and plain values, not whole objects.",
-            ) from None
+    tree: dict[str, Any] = {}
+    with h5py.File(source, "r") as file:
+        file.visititems(add)
+    return tree
 
 
-def nested(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """Every mapping in a checkpoint, with the keys that lead to it."""
-    if isinstance(tree, Mapping):
-        yield ".".join(path), tree
-    if isinstance(tree, Mapping | list | tuple) and len(path) < 8:
-        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from nested(value, (*path, str(key)))
+def _indices(folder: Path) -> list[Path]:
+    """Those of a torch.distributed.checkpoint. Without collectives, each rank writes its own."""
+    return sorted(
+        p for p in folder.glob("*.metadata") if re.fullmatch(r"(__\d+)?\.metadata", p.name)
+    )
 
 
-class _Inert:
-    """Stands for every class in a distributed checkpoint's index, so that none is run."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):
-            self.__dict__.update(state)
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Inert
-
-
-def distributed_values(folder: Path, endings: tuple[str, ...]) -> dict[str, Any]:
-    """The values of a torch.distributed.checkpoint folder whose keys end in one of `endings`."""
-    torch, values = _safe_torch(folder), {}
-    with reading(folder, "a distributed checkpoint"), (folder / ".metadata").open("rb") as index:
-        for entry, place in _InertUnpickler(index).load().storage_data.items():
-            if entry.fqn.endswith(endings):
-                with (folder / Path(place.relative_path).name).open("rb") as stream:
-                    stream.seek(place.offset)
-                    data = io.BytesIO(stream.read(place.length))
-                values[entry.fqn] = torch.load(data, map_location="cpu", weights_only=True)
-    return values
+def _distributed(folder: Path) -> dict[Any, Any]:
+    """The state dict as it was given to `save`, but that lists of mappings are mappings."""
+    tree: dict[Any, Any] = {}
+    with reading(folder, "a distributed checkpoint"):
+        index = plain_pickle(_indices(folder)[0])[0].state
+        places = {entry.state["fqn"]: at.state for entry, at in index["storage_data"].items()}
+        for name, about in index["state_dict_metadata"].items():
+            value = None
+            if about.state:
+                kind = about.state["properties"].state[0].__name__
+                is_real = "float" in kind or "complex" in kind
+                value = Stored(tuple(about.state["size"].arguments[0]), is_real)
+            is_small = not value or math.prod(value.shape) == 1
+            if name.rpartition(".")[2] in _TELLING and is_small:
+                with (folder / Path(places[name]["relative_path"]).name).open("rb") as stream:
+                    stream.seek(places[name]["offset"])
+                    data = io.BytesIO(stream.read(places[name]["length"]))
+                value = torch_pickle(data, folder)[0]
+            _put(tree, (index["planner_data"] or {}).get(name, (name,)), value)
+    for _, node in list(nested(tree)):
+        _restore_optimizer(node)
+    return tree
 
 
-def orbax_values(folder: Path, names: tuple[str, ...]) -> Any:
-    """The tree in an Orbax folder, with only the leaves under one of `names` read."""
+def _restore_optimizer(node: Any) -> None:
+    """Undo `flatten_optimizer_state_dict`, and the loss of lists and of an empty state."""
+    for key in [k for k in node if str(k).startswith(("state.", "param_groups."))]:
+        part, _, rest = key.partition(".")
+        name, _, leaf = rest.rpartition(".")
+        _put(node, (part, name, leaf), node.pop(key))
+        if part == "param_groups":
+            node[part][name].setdefault("name", name)
+            node[part][name]["params"] = [name]
+    if isinstance(node.get("param_groups"), dict):
+        node["param_groups"] = list(node["param_groups"].values())
+        node.setdefault("state", {})
+
+
+def _orbax(folder: Path) -> Any:
     require("orbax.checkpoint", extra="orbax")
     import jax
     import numpy as np
@@ -118,7 +198,7 @@ def orbax_values(folder: Path, names: tuple[str, ...]) -> Any:
         keys = [
             key for key in (jax.tree_util.keystr((k,), simple=True) for k in path) if key != "value"
         ]
-        return bool(keys) and keys[-1] in names
+        return bool(keys) and keys[-1] in _TELLING
 
     with reading(folder, "an Orbax checkpoint"), ocp.PyTreeCheckpointer() as reader:
         tree = reader.metadata(folder.absolute()).item_metadata.tree

@@ -8,7 +8,9 @@ from lrplan._plot import rates
 from lrplan._plot.figure import Destination, check_destination
 from lrplan._run import Run, TotalLike, controller_of
 from lrplan.tools._checkpoints import is_checkpoint, runs_in
+from lrplan.tools._keys import KeyLike, Keys
 from lrplan.tools._models import model_of
+from lrplan.tools._plans import plan_in
 from lrplan.tools._show import show
 
 
@@ -17,6 +19,7 @@ def plot(
     model: Any = None,
     output: Destination = None,
     total: TotalLike = None,
+    key: KeyLike = None,
     **units: Any,
 ) -> Any:
     """A matplotlib figure of plans, checkpoints or runs, overlaid.
@@ -26,6 +29,7 @@ def plot(
         model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
         output: A .png, .svg or .pdf file to save it to.
         total: The whole run: a number of updates, or a length like "3 epochs".
+        key: Which of a file's optimizers, plans or models is meant. Several serve several files.
         **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
 
     Raises:
@@ -34,7 +38,8 @@ def plot(
     if not sources:
         raise PlanError("there is nothing to plot", "Give a plan, a checkpoint or a run.")
     check_destination(output)
-    params = None if model is None else model_of(model)
+    keys = Keys(key)
+    params = None if model is None else model_of(model, keys)
     runs = []
     for number, source in enumerate(sources, 1):
         title = (
@@ -46,7 +51,9 @@ def plot(
             runs.append((title, source))
         elif is_checkpoint(source):
             saved = runs_in(source)
-            runs += [(f"{title}: {key}" if len(saved) > 1 else title, run) for key, run in saved]
+            for each in keys.all_among(saved, source) or saved:
+                runs.append((f"{title}: {each}" if len(saved) > 1 else title, saved[each]))
         else:
-            runs.append((title, show(source, params, total=total, **units)))
+            runs.append((title, show(plan_in(source, keys), params, total=total, **units)))
+    keys.check_all_were_used()
     return rates.draw([(title, controller_of(run).timeline()) for title, run in runs], output)

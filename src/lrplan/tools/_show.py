@@ -2,22 +2,23 @@
 
 from typing import Any
 
-from lrplan._errors import warn
-from lrplan._parameters.param import Model, Param
-from lrplan._plan.plan import Plan, PlanSource, load
-from lrplan._plan.rule import SELECTORS
-from lrplan._record import flow
-from lrplan._run import Run, TotalLike, controller_of
+from lrplan._errors import warn, within
+from lrplan._plan.plan import Plan, PlanSource
+from lrplan._run import Era, Run, TotalLike, controller_of
+from lrplan._schedules.lengths import parse_length
 from lrplan._schedules.maths import whole_step
+from lrplan.tools._keys import KeyLike, Keys
 from lrplan.tools._models import model_of
+from lrplan.tools._plans import plan_in, without_a_model
 
 
 def show(
     plan: PlanSource,
     model: Any = None,
     *,
-    at: int = 0,
+    at: int | str = 0,
     total: TotalLike = None,
+    key: KeyLike = None,
     **units: Any,
 ) -> Run:
     """The plan's run at update `at`, which displays as the table.
@@ -27,40 +28,42 @@ def show(
     Args:
         plan: A `Plan`, a mapping or a file's path.
         model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
-        at: The update to show.
+        at: The update to show, or a length from the start like "50%" or "3 epochs".
         total: The whole run: a number of updates, or a length like "3 epochs".
+        key: Where in a config the plan lies, or which of a file's models is meant; or both.
         **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
 
     Raises:
         PlanError: If the plan has a mistake, or does not fit the model.
 
-    >>> show({"lr": 1, "schedule": "linear"}, {"w": (4, 4)}, at=5, total=10).lr("w")
+    >>> show({"lr": 1, "schedule": "linear"}, {"w": (4, 4)}, at="50%", total=10).lr("w")
     0.5
     """
-    plan = load(plan)
-    plan, params = _without_a_model(plan) if model is None else (plan, model_of(model))
+    plan = plan_in(plan, keys := Keys(key))
+    params = None if model is None else model_of(model, keys)
+    keys.check_all_were_used()
+    if params is None:
+        _say_what_is_left_out(plan)
+        rest = "other parameters" if plan.rules else "all parameters"
+        [plan], params = without_a_model(plan, rest=rest)
     run = Run(plan, params, total, **units)
-    controller_of(run).set_step(whole_step(at))
+    controller_of(run).set_step(step_at(at, controller_of(run).era))
     return run
 
 
-def _without_a_model(plan: Plan) -> tuple[Plan, Model]:
-    """A stand-in parameter for each rule, and one for what no rule selects."""
+def step_at(at: int | str, era: Era) -> int:
+    with within("at"):
+        if not isinstance(at, str) or at.startswith("-"):
+            return whole_step(at)
+        return era.frame(0).after(0, parse_length(at))
+
+
+def _say_what_is_left_out(plan: Plan) -> None:
     if plan.rules or plan.layer_decay or plan.thaw:
         warn(
             "without a model no pattern is checked, each rule is shown alone, and layer "
             f"decay {'and thaw are' if plan.thaw else 'is'} left out"
         )
-    names = ["other parameters" if plan.rules else "all parameters"]
-    rules = []
-    for index, rule in enumerate(plan.rules):
-        spelled = rule._spelled()
-        selectors = {key: spelled.pop(key) for key in SELECTORS if key in spelled}
-        names.append(f"{index + 1}: {flow(selectors)[1:-1] or 'everything'}")
-        rules.append({"name": f"rule_{index + 1}", **spelled, "regex": f"^{index + 1}: "})
-    shown = plan.replace(rules=rules, layer_decay=None, thaw=None, freeze_stats=None)
-    shown._file = plan._file
-    return shown, Model(tuple(Param(name, (0,)) for name in names))
 
 
 def as_data(run: Run, with_parameters: bool = True) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from lrplan._parameters.depth import exponents
 from lrplan._parameters.names import compact
 from lrplan._parameters.param import Model
 from lrplan._parameters.patterns import select
+from lrplan.tools._keys import KeyLike, Keys
 from lrplan.tools._models import built, model_of
 
 _NOT_DECAYED = ("bias", "norm", "vector")
@@ -27,16 +28,18 @@ schedule:              # multiplies the peak
 """
 
 
-def init(model: Any) -> str:
+def init(model: Any, *, key: KeyLike = None) -> str:
     """The text of a commented YAML plan for this model.
 
     Args:
         model: A model, or a weights file, a folder, a Hugging Face name or `module:factory`.
+        key: Which of a file's models is meant, if it holds several.
 
     Raises:
         PlanError: If the model cannot be read.
     """
-    model = built(model)
+    model = built(model, keys := Keys(key))
+    keys.check_all_were_used()
     described = model_of(model)
     try:
         depths = exponents(described)
