@@ -1,12 +1,14 @@
 """`lrplan.torch.attach`: putting an optimizer that the user built under a plan."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrplan._errors import PlanError, some, warn
+from lrplan._errors import PlanError, some
 from lrplan._parameters.param import Model
 from lrplan._plan.plan import PlanSource, load_with
 from lrplan._run import Controller, Request, TotalLike, Units, interval_of, run_for
@@ -15,9 +17,10 @@ from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY
 from lrplan.torch._checkpoints.stock import count_of
 from lrplan.torch._checks import check_attachable, is_called_by
-from lrplan.torch._obedience import asks_anything
+from lrplan.torch._combined import Combined, member_for, members_of
+from lrplan.torch._obedience import warn_of_doubts
 from lrplan.torch._optimizer import PlannedOptimizer, govern
-from lrplan.torch._options import LEFT_BEHIND, ParamGroup, plan_name
+from lrplan.torch._options import LEFT_BEHIND, ParamGroup, algorithm_of
 from lrplan.torch._own_rates import OwnRates
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import (
@@ -30,12 +33,13 @@ from lrplan.torch._params.names import (
 )
 from lrplan.torch._params.parts import SET_BY_THE_RUN
 from lrplan.torch._ranks import edits_of
+from lrplan.torch._several import combining
 from lrplan.torch._trial import Conduct, conduct_of
 from lrplan.torch._wrappers import pass_through, to_govern
 
 
 def attach(
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     model: NamedModel,
     plan: PlanSource,
     step: int | None = None,
@@ -54,7 +58,8 @@ def attach(
     first tried on scratch tensors, and refused if it would not apply the plan's rates.
 
     Args:
-        optimizer: A torch optimizer without a scheduler, or a wrapper such as Lookahead.
+        optimizer: A torch optimizer without a scheduler, or a wrapper such as Lookahead. A list
+            of optimizers gives a new one that steps them all, and is to be used in their place.
         model: A module, or a mapping of names to tensors or modules, that names all it trains.
         plan: A `Plan`, a mapping or a file's path.
         step: The number of updates already applied, for an optimizer that does not count them.
@@ -74,19 +79,47 @@ def attach(
     >>> opt.run.rates()
     {'default': 0.01}
     """
-    given, optimizer = optimizer, to_govern(optimizer)
-    check_attachable(optimizer)
-    conduct = _tried(optimizer)
+    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
+    bind = functools.partial(
+        _bind,
+        model=model,
+        source=plan,
+        step=step,
+        total=total,
+        units=units,
+        watch=watch,
+        monitor=monitor,
+    )
+    if isinstance(optimizer, Sequence) and len(optimizer) == 1:
+        [optimizer] = optimizer
+    if not isinstance(optimizer, Sequence):
+        inner = to_govern(optimizer)
+        return bind(optimizer, inner, _tried(inner))
+    with combining(optimizer, _tried) as (combined, conduct):
+        return bind(combined, combined, conduct)
+
+
+def _bind(
+    given: Optimizer,
+    optimizer: Optimizer,
+    conduct: Conduct,
+    model: NamedModel,
+    source: PlanSource,
+    step: int | None,
+    total: TotalLike,
+    units: Units,
+    watch: bool,
+    monitor: int | None,
+) -> PlannedOptimizer:
     own = OwnRates(optimizer, conduct.reads)
     defaults = own.plan_defaults()
-    plan = load_with(plan, defaults)
+    plan = load_with(source, defaults)
     own.check(plan)
     edits, interval = edits_of(plan, watch), interval_of(monitor)
     parts = parts_of(model)
     described, names = _describe(optimizer, entries_of(parts), own.peaks(plan))
     if given is not optimizer:
         described = replace(described, algorithm=type(given).__name__)
-    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
     controller.set_step(_count(optimizer) if step is None else whole_step(step))
     groups = ParamGroups(optimizer, names, attached=True)
@@ -97,11 +130,7 @@ def attach(
     binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer), conduct)
     binding.edits, binding.plan_defaults, binding.meter.interval = edits, defaults, interval
     own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
-    if conduct.doubt and asks_anything(groups, controller.era):
-        warn(
-            f"{type(optimizer).__name__} could not be tried on scratch tensors ({conduct.doubt}). "
-            'Make sure that each update reads group["lr"] from every one of its groups.'
-        )
+    warn_of_doubts(conduct, groups, controller.era)
     _tidy(optimizer, conduct)
     govern(binding)
     if given is not optimizer:
@@ -110,6 +139,7 @@ def attach(
 
 
 def _tried(optimizer: Optimizer) -> Conduct:
+    check_attachable(optimizer)
     conduct = conduct_of(optimizer)
     if not (conduct.has_step and conduct.keeps_rates):
         fault = "writes rates of its own into its groups" if conduct.has_step else "has no `step`"
@@ -126,12 +156,15 @@ def _describe(
     names = _names_in(groups, {id(entry.tensor): name for name, entry in entries.items()})
     home = {name: index for index, members in enumerate(names) for name in members}
     option_sets = _option_sets(optimizer)
+    algorithms = [algorithm_of(member_for(optimizer, group)) for group in groups]
+    several = isinstance(optimizer, Combined)
     ours = home.keys() | {param.name for param in whole.params if param.frozen}
     return replace(
         whole,
         params=tuple(param for param in whole.params if param.name in ours),
         others=tuple(each for each in enumerate(whole.params) if each[1].name not in ours),
-        algorithm=_algorithm(optimizer),
+        algorithm="+".join(sorted(map(algorithm_of, members_of(optimizer)))),
+        algorithms={name: algorithms[at] for name, at in home.items() if several},
         rates={name: peaks[at] for name, at in home.items() if peaks},
         decays={name: float(groups[at].get("weight_decay") or 0) for name, at in home.items()},
         option_sets={name: option_sets[at] for name, at in home.items() if option_sets[at]},
@@ -147,12 +180,16 @@ def _lists_of_names(optimizer: Optimizer, conduct: Conduct) -> set[str]:
         if isinstance(value, list) and len(value) == len(group["params"])
         if value and all(isinstance(name, str) for name in value)
     }
-    return keys - optimizer.defaults.keys() - _needless(optimizer, conduct)
+    return keys - _options_of(optimizer) - _needless(optimizer, conduct)
+
+
+def _options_of(optimizer: Optimizer) -> set[str]:
+    return {key for member in members_of(optimizer) for key in member.defaults}
 
 
 def _needless(optimizer: Optimizer, conduct: Conduct) -> set[str]:
     # In a distributed checkpoint, `param_names` can come to describe other parameters.
-    return {*LEFT_BEHIND, "param_names"} - optimizer.defaults.keys() - set(conduct.reads)
+    return {*LEFT_BEHIND, "param_names"} - _options_of(optimizer) - set(conduct.reads)
 
 
 def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[str]]:
@@ -169,18 +206,12 @@ def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[st
 
 def _option_sets(optimizer: Optimizer) -> list[int]:
     """For each group, a number that is equal where the options are."""
-    ignored = SET_BY_THE_RUN | {"param_names", "step"} | (LEFT_BEHIND - optimizer.defaults.keys())
+    ignored = SET_BY_THE_RUN | {"param_names", "step"} | (LEFT_BEHIND - _options_of(optimizer))
     seen: dict[str, int] = {}
     return [
         seen.setdefault(repr(sorted((k, v) for k, v in g.items() if k not in ignored)), len(seen))
         for g in optimizer.param_groups
     ]
-
-
-def _algorithm(optimizer: Optimizer) -> str:
-    stock = type(optimizer)
-    name = plan_name(stock, optimizer.param_groups[0])
-    return name if name and stock.__module__.startswith("torch.") else stock.__name__
 
 
 def _count(optimizer: Optimizer) -> int:
@@ -189,12 +220,14 @@ def _count(optimizer: Optimizer) -> int:
     if count is not None:
         return count
     # Without momentum SGD leaves no trace, so a new one cannot be told from one that has trained.
-    keeps_nothing = isinstance(optimizer, torch.optim.SGD) and not all(
-        group["momentum"] for group in optimizer.param_groups
+    members = members_of(optimizer)
+    keeps_nothing = all(
+        isinstance(member, torch.optim.SGD) and not all(g["momentum"] for g in member.param_groups)
+        for member in members
     )
     if states or keeps_nothing:
         raise PlanError(
-            f"{type(optimizer).__name__} does not count its updates, so the plan cannot know "
+            f"{type(members[0]).__name__} does not count its updates, so the plan cannot know "
             "where the run stands",
             "Pass step=, the number of updates already applied: 0 for a new run.",
         )

@@ -1,10 +1,16 @@
 """`lrplan.torch.optimizer`."""
 
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lrplan._plan.optimizers import AdamW
 from lrplan._plan.plan import PlanSource, load
-from lrplan._run import Controller, Request, TotalLike, Units, interval_of, run_for
+from lrplan._run import Controller, Era, Request, TotalLike, Units, interval_of, run_for
 from lrplan.torch._binding import TorchBinding
+from lrplan.torch._combined import Combined, members_of
+from lrplan.torch._muon.layouts import layouts_of
 from lrplan.torch._optimizer import PlannedOptimizer, govern
-from lrplan.torch._options import build
+from lrplan.torch._options import Muon, build
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules, NamedModel, describe, entries_of, parts_of
 from lrplan.torch._ranks import edits_of
@@ -23,6 +29,8 @@ def optimizer(
     monitor: int | None = None,
 ) -> PlannedOptimizer:
     """The plan's optimizer: an instance of the stock class, with a `.run` and no scheduler.
+
+    A plan with several algorithms, such as Muon beside AdamW, still gives one `Optimizer`.
 
     Args:
         model: A module, or a mapping of names to tensors or modules.
@@ -50,8 +58,28 @@ def optimizer(
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
     tensors = {p.name: entries[p.name].tensor for p in described.params if not p.frozen}
-    stock = build(controller.era.optimizer.name, list(tensors.values()))
+    stock = _stock_for(controller.era, tensors)
     groups = ParamGroups(stock, [list(tensors)], attached=False)
+    if any(isinstance(member, Muon) for member in members_of(stock)):
+        groups.layouts = layouts_of(entries)
     binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock), Conduct())
     binding.edits, binding.meter.interval = edits, interval
     return govern(binding)
+
+
+def _stock_for(era: Era, tensors: dict[str, Tensor]) -> Optimizer:
+    """One class if one algorithm serves all that train, and all that may be added later."""
+    plan, weights = era.request.plan, list(tensors.values())
+    named = [*era.optimizers.values()]
+    some_are_left_out = len(tensors) < len(era.model.params)
+    for rule in plan.rules:
+        if rule.optimizer and (rule.optional or some_are_left_out):
+            named.append(rule.optimizer._over(plan.optimizer))
+    if some_are_left_out:
+        named += [plan.optimizer, *([AdamW()] if plan.optimizer.name == "muon" else [])]
+    members = {
+        algorithm: build(algorithm, weights) for algorithm in sorted({o._algorithm for o in named})
+    }
+    if len(members) == 1:
+        return members.popitem()[1]
+    return Combined(members, [{"params": weights, "lr": 0.0}])

@@ -19,6 +19,8 @@ from lrplan._run import Binding, Run
 from lrplan._schedules.phase import PHASES, is_ours
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints import loading, saving
+from lrplan.torch._combined import Combined
+from lrplan.torch._muon.layouts import layouts_of
 from lrplan.torch._params.claims import Claim
 from lrplan.torch._params.names import entries_of, parts_of
 
@@ -160,6 +162,11 @@ def _let_go(claim: Claim, binding: Callable[[], TorchBinding | None]) -> None:
 
 
 def _join(binding: TorchBinding, group: dict[str, Any]) -> None:
+    if binding.groups.attached and isinstance(binding.groups.optimizer, Combined):
+        raise PlanError(
+            "add_param_group cannot know which of the attached optimizers is to train them",
+            "Build the optimizers anew with these parameters, attach them, and load this state.",
+        )
     if settings := sorted(group.keys() - {"params", "param_names"}):
         raise PlanError(
             f"add_param_group was given {some(settings)}, but the plan decides the settings",
@@ -182,8 +189,10 @@ def _join(binding: TorchBinding, group: dict[str, Any]) -> None:
     for name, entry in entries.items():
         if id(entry.tensor) in taken or (name in model.by_name and not model.by_name[name].frozen):
             raise PlanError(f"{quote(name)} is in the run already", "Add only new parameters.")
-        in_the_model = name in held and held[name].tensor is entry.tensor
-        params[name] = (held[name] if in_the_model else entry).param()
+        if name in held and held[name].tensor is entry.tensor:
+            entries[name] = held[name]
+        params[name] = entries[name].param()
+    binding.groups.layouts.update(layouts_of(entries))
     # In the model's order, so that layer decay places them as it will on resume.
     ordered = (
         [*(name for name in held if name in params), *params]

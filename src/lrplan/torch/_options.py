@@ -9,18 +9,31 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
+from lrplan._plan import optimizers
 
 ParamGroup = dict[str, Any]
+MEMBER_KEY = "lrplan_optimizer"  # in each group of a combined optimizer, the member that moves it
+SCALES = {"adamw": "match_rms_adamw", "original": "original"}  # Muon's, as `adjust_lr_fn`
 
 
-class Lamb(Optimizer):
-    """Holds LAMB's state. The update is the stepper's, as only a run knows who is exempt."""
-
-    def __init__(self, params: Any, lr: float) -> None:
-        super().__init__(params, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0})
+class StateHolder(Optimizer):
+    """The update is the stepper's, as it needs what only a run knows."""
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         raise PlanError("this optimizer has no plan", "Build it with lrplan.torch.optimizer.")
+
+
+class Lamb(StateHolder):
+    def __init__(self, params: Any, lr: float) -> None:
+        super().__init__(params, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0})
+
+
+class Muon(StateHolder):
+    """Its options and its state are spelled as those of `torch.optim.Muon`."""
+
+    def __init__(self, params: Any, lr: float) -> None:
+        options = in_torch(optimizers.Muon().__dict__)
+        super().__init__(params, {"lr": lr, "weight_decay": 0, **options})
 
 
 _MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
@@ -33,6 +46,7 @@ STATE_KEYS = {
     "lamb": _MOMENTS,
     "amsgrad": _MOMENTS | {"max_exp_avg_sq"},
     "rmsprop": {"step", "square_avg"},
+    "muon": {"momentum_buffer"},
 }
 SHAPED_LIKE_THE_WEIGHT = {
     "exp_avg",
@@ -47,7 +61,9 @@ SHAPED_LIKE_THE_WEIGHT = {
 }
 
 
-OPTION_KEYS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas"}  # that a plan may set
+# Those that a plan may set.
+OPTION_KEYS = {"momentum", "dampening", "nesterov", "alpha", "eps", "betas"}
+OPTION_KEYS |= {"ns_steps", "adjust_lr_fn", "input_axes"}
 # Keys of groups that differ between versions of torch, or say nothing of the algorithm.
 INCIDENTAL = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 # What schedulers leave behind in groups, and would mislead once a plan sets the rates.
@@ -66,20 +82,15 @@ def without_hooks(step: Any) -> Any:
 
 
 def build(name: str, tensors: list[Tensor]) -> Optimizer:
-    """The stock optimizer of that name. The binding sets its groups and options."""
-    if name == "lamb":
-        return Lamb(tensors, lr=0.0)
+    """The stock optimizer for that algorithm. The binding sets its groups and options."""
+    if name in ("lamb", "muon"):
+        return (Lamb if name == "lamb" else Muon)(tensors, lr=0.0)
     if name == "rmsprop":
         return torch.optim.RMSprop(tensors)
-    fused = all(map(_can_fuse, tensors)) or None
-    if name in ("sgd", "lars"):
-        return torch.optim.SGD(tensors, fused=fused)
+    if name.startswith("sgd"):
+        return torch.optim.SGD(tensors)
     stock = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-    return stock(tensors, amsgrad=name == "amsgrad", fused=fused)
-
-
-def _can_fuse(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.device.type in ("cpu", "cuda")
+    return stock(tensors, amsgrad=name == "amsgrad")
 
 
 def plan_name(stock: type, group: Mapping[str, Any]) -> str | None:
@@ -90,7 +101,22 @@ def plan_name(stock: type, group: Mapping[str, Any]) -> str | None:
             return None if decoupled else "amsgrad"
         return "adamw" if decoupled else "adam"
     names = {torch.optim.SGD: "sgd", torch.optim.RMSprop: "rmsprop", Lamb: "lamb"}
+    names |= {Muon: "muon", getattr(torch.optim, "Muon", Muon): "muon"}  # since torch 2.9
     return next((name for base, name in names.items() if issubclass(stock, base)), None)
+
+
+def algorithm_of(optimizer: Optimizer) -> str:
+    """What a run calls an optimizer that the user built. Checkpoints hold it."""
+    stock = type(optimizer)
+    name = plan_name(stock, optimizer.param_groups[0])
+    is_torchs = stock.__module__.startswith("torch.")
+    return name if name and name != "muon" and is_torchs else stock.__name__
+
+
+def in_torch(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A plan's options as groups hold them, but for `betas`."""
+    spelled = {k: v for k, v in options.items() if k not in ("scale", "rate_in_momentum")}
+    return spelled | ({"adjust_lr_fn": SCALES[options["scale"]]} if "scale" in options else {})
 
 
 def key_of(option: str) -> str:

@@ -38,6 +38,16 @@ class Conduct(NamedTuple):
     takes_new_groups: bool = True
     prepares_closure: bool = False  # it moves weights or clears gradients before it calls one
     reads: tuple[str, ...] = ()  # the keys that its step looks up in a group
+    members: Mapping[str, tuple[Any, ...]] = {}  # of several that were attached, each one's
+
+    @classmethod
+    def of_several(cls, conducts: Mapping[str, "Conduct"]) -> "Conduct":
+        return cls(
+            follows_schedule=all(each.follows_schedule for each in conducts.values()),
+            rates_by_group=all(each.rates_by_group for each in conducts.values()),
+            reads=tuple({key: None for each in conducts.values() for key in each.reads}),
+            members={label: tuple(each) for label, each in conducts.items()},  # plain, for pickles
+        )
 
 
 def conduct_of(optimizer: Optimizer) -> Conduct:

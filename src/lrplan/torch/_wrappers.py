@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
 from lrplan.torch._binding import TorchBinding
+from lrplan.torch._combined import Combined
 
 _TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.")  # they expect the optimizer final
 
@@ -15,7 +16,7 @@ _TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.")  # they expect t
 def to_govern(optimizer: Any) -> Optimizer:
     """The optimizer itself, or the one inside a wrapper that saves and loads it whole."""
     inner = _held_by(optimizer)
-    if isinstance(optimizer, Optimizer) and not inner:
+    if isinstance(optimizer, Combined) or (isinstance(optimizer, Optimizer) and not inner):
         return optimizer
     kind = type(optimizer).__name__
     path, held = next(iter(inner.items()), ("", None))

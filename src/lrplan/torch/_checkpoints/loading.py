@@ -55,9 +55,7 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
     }
     lost, shapes = "", {}
     if record is None:
-        change = stock.take_over(
-            controller, loader.optimizer, loader.stepper, groups, names, moments
-        )
+        change = stock.take_over(controller, loader.groups, groups, names, moments)
     else:
         past = restore(record["run"])
         if count in (PLACEHOLDER, past.step) or (count < past.step and NAMES_KEY not in saved):
@@ -201,10 +199,9 @@ def _check_fit(
     loader: Checkpointer, era: Era, moments: dict[str, dict[str, Any]], shapes: Mapping[Any, Any]
 ) -> None:
     """`shapes` are those that the saved run was bound to."""
-    algorithm, tensors = era.algorithm, dict(loader.groups.named_tensors())
-    required = STATE_KEYS.get(algorithm, set())
+    tensors = dict(loader.groups.named_tensors())
     for name, state in moments.items():
-        if required - state.keys():
+        if STATE_KEYS.get(algorithm := era.algorithm_of(name), set()) - state.keys():
             raise PlanError(
                 f"the saved state of {quote(name)} holds {some(list(state))}, which does not fit "
                 f"{algorithm}",

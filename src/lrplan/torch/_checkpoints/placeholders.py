@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lrplan.torch._options import SHAPED_LIKE_THE_WEIGHT
+from lrplan.torch._options import SHAPED_LIKE_THE_WEIGHT, STATE_KEYS
 from lrplan.torch._ranks import local
 
 COUNT_KEY = "lrplan_step"  # in each parameter's saved state, the count of updates
@@ -42,6 +42,13 @@ def made_for(weight: Tensor, example: Mapping[str, Any]) -> dict[str, Any]:
     state = {k: weight if k in SHAPED_LIKE_THE_WEIGHT else v for k, v in example.items()}
     mark(state)
     return state
+
+
+def example_of(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    """For an algorithm that has yet to move anything, while another has."""
+    keys = set() if algorithm.startswith("sgd") else STATE_KEYS[algorithm]
+    keys = keys | ({"momentum_buffer"} if group.get("momentum") else set())
+    return {key: torch.zeros(()) for key in sorted(keys)}
 
 
 def was_filled(state: Mapping[str, Any]) -> bool:

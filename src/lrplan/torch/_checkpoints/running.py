@@ -5,7 +5,8 @@ from typing import Any
 
 from lrplan._run import Change
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
-from lrplan.torch._options import INCIDENTAL, LEFT_BEHIND, OPTION_KEYS, read_options
+from lrplan.torch._combined import member_for, members_of
+from lrplan.torch._options import INCIDENTAL, LEFT_BEHIND, MEMBER_KEY, OPTION_KEYS, read_options
 from lrplan.torch._params.groups import Restored
 from lrplan.torch._params.parts import SET_BY_THE_RUN, same
 
@@ -17,19 +18,18 @@ def keys_to_save(saver: Checkpointer) -> list[str]:
 
 def _off_default(checkpointer: Checkpointer) -> set[str]:
     """A key at its default may be an option, which the resuming script is free to change."""
-    defaults = checkpointer.optimizer.defaults
-    keys = {
-        key
-        for group in checkpointer.optimizer.param_groups
-        for key in _state_keys(checkpointer, group)
-        if key not in defaults or not same(group[key], defaults[key])
-    }
+    keys = set()
+    for group in checkpointer.optimizer.param_groups:
+        defaults = member_for(checkpointer.optimizer, group).defaults
+        ours = _state_keys(checkpointer, group)
+        keys |= {key for key in ours if key not in defaults or not same(group[key], defaults[key])}
     return keys - checkpointer.placeholder_keys
 
 
 def _state_keys(checkpointer: Checkpointer, group: Mapping[str, Any]) -> set[str]:
     others = SET_BY_THE_RUN | OPTION_KEYS | INCIDENTAL | checkpointer.groups.lists | {"param_names"}
-    return group.keys() - others - (LEFT_BEHIND - checkpointer.optimizer.defaults.keys())
+    left_behind = LEFT_BEHIND.difference(*(m.defaults for m in members_of(checkpointer.optimizer)))
+    return group.keys() - others - left_behind - {MEMBER_KEY}
 
 
 def restored(

@@ -43,14 +43,17 @@ def save(saver: Checkpointer, run: Run) -> dict[str, Any]:
 def _fill_gaps(saver: Checkpointer, run: Run, states: dict[Any, Any]) -> None:
     """A strict distributed load, as trainers make, wants an entry for all that may train."""
     era, step = controller_of(run).era, run.step
-    example = next(filter(is_real, saver.optimizer.state.values()), None)
-    for index, (name, tensor) in enumerate(saver.groups.named_tensors()):
+    tensors, live = dict(saver.groups.named_tensors()), saver.optimizer.state
+    examples = {era.algorithm_of(n): live[t] for n, t in tensors.items() if is_real(live.get(t))}
+    groups = (group for group in saver.optimizer.param_groups for _ in group["params"])
+    for index, ((name, tensor), group) in enumerate(zip(tensors.items(), groups, strict=True)):
         if index in states or not (tensor.requires_grad or may_be_distributed()):
             continue
-        will_train = era.group_of(name).ever_trains
-        if example is None:
+        will_train, algorithm = era.group_of(name).ever_trains, era.algorithm_of(name)
+        if not examples:
             states[index] = {COUNT_KEY: step}  # with no moments, these entries carry the count
-        elif will_train and is_sharded(tensor) and era.algorithm in STATE_KEYS:
+        elif will_train and is_sharded(tensor) and algorithm in STATE_KEYS:
+            example = examples.get(algorithm) or placeholders.example_of(algorithm, group)
             states[index] = placeholders.made_for(tensor, example)
         else:
             states[index] = {COUNT_KEY: PLACEHOLDER}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,18 @@ from torch.optim import Optimizer
 from lrplan._errors import PlanError, quote
 from lrplan._run import Era, Group
 from lrplan._schedules.phase import Phases
-from lrplan.torch._options import ParamGroup, kept_moving, key_of, read_options, write_options
+from lrplan._updates.axes import Axes
+from lrplan.torch._combined import Combined
+from lrplan.torch._muon.layouts import Layout
+from lrplan.torch._options import (
+    MEMBER_KEY,
+    ParamGroup,
+    in_torch,
+    kept_moving,
+    key_of,
+    read_options,
+    write_options,
+)
 from lrplan.torch._params.parts import RUN_KEY, Part, Share, copy_of, name_parts, same, shares_for
 
 
@@ -39,12 +51,14 @@ class ParamGroups:
             Part(index, written={} if attached else read_options(group))
             for index, group in enumerate(optimizer.param_groups)
         ]
-        self.built = len(names)  # how many groups the user made
+        # For each group that the user made, its member, if there are several optimizers.
+        self.built = [group.get(MEMBER_KEY) for group in optimizer.param_groups]
         self.lists: set[str] = set()  # keys under which groups list a name for each tensor
         self.edited: set[str] = set()  # options that the user has written since binding
         self.unique_names = False  # even where the user's would repeat
         self.left_out: list[str] = []  # what the user froze is in no group
         self.joining: dict[str, Tensor] = {}  # while add_param_group runs
+        self.layouts: dict[str, Layout] = {}  # for Muon
         self.planned: list[Group] = []  # for each of the optimizer's groups, its part of the era's
         self.resting: list[int] = []  # those that are frozen
         self.set_aside: list[ParamGroup] | None = None  # all, while a step is shown others
@@ -55,10 +69,9 @@ class ParamGroups:
         self._rates: list[Any] = []
         self._values: list[float] = []
         self._versions: list[int] | None = None  # of rates that are tensors
-        self._options: set[str] = set()  # that the plan sets
-        self._held: dict[str, list[Any]] = {}  # each group's value of the other keys that it sets
+        self._held: dict[str, list[Any]] = {}  # each group's value of the other keys the plan sets
 
-    _PICKLED = ("built", "lists", "edited", "unique_names", "_rank", "_options")
+    _PICKLED = ("built", "lists", "edited", "unique_names", "_rank")
 
     @property
     def optimizer(self) -> Optimizer:
@@ -68,11 +81,18 @@ class ParamGroups:
 
     def pickled(self) -> dict[str, Any]:
         kept = {key: getattr(self, key) for key in self._PICKLED}
-        return {**kept, "parts": [vars(part) for part in self.parts]}
+        layouts = {name: (*each.axes, each.groups) for name, each in self.layouts.items()}
+        return {**kept, "parts": [vars(part) for part in self.parts], "layouts": layouts}
 
     def unpickle(self, data: dict[str, Any], era: Era) -> None:
         if "groups" in data:
-            vars(self).update(data["groups"], parts=[Part(**p) for p in data["groups"]["parts"]])
+            kept = data["groups"]
+            vars(self).update({key: kept[key] for key in self._PICKLED})
+            if isinstance(kept["built"], int):  # before there could be several
+                self.built = [None] * kept["built"]
+            self.parts = [Part(**part) for part in kept["parts"]]
+            for name, (inputs, outputs, groups) in kept.get("layouts", {}).items():
+                self.layouts[name] = Layout(Axes(inputs, outputs), groups)
             return
         # The first release kept the user's options for each option set, and no name of theirs.
         for part, names, group in zip(self.parts, self.names, self._live(), strict=True):
@@ -93,6 +113,14 @@ class ParamGroups:
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for names, group in zip(self.names, self._live(), strict=True):
             yield from zip(names, group["params"], strict=True)
+
+    def of_member(self, member: Optimizer, places: list[int]) -> ParamGroups:
+        """What a stepper needs to know of the groups at these places, which a member moves."""
+        view = copy.copy(self)
+        vars(view).update(_optimizer=weakref.ref(member))
+        for key in ("names", "parts", "planned"):
+            setattr(view, key, [getattr(self, key)[at] for at in places])
+        return view
 
     def show(self, groups: list[ParamGroup]) -> None:
         """Let a step see these groups instead, until `show_all`."""
@@ -124,7 +152,7 @@ class ParamGroups:
 
     def notice_edits(self) -> None:
         for part, group in zip(self.parts, self._live(), strict=True):
-            self.edited |= part.notice(group, but=self._options) - {"name"}
+            self.edited |= part.notice(group) - {"name"}
 
     def shares(self, era: Era) -> dict[int, list[Share]]:
         """How the groups would be arranged in this era."""
@@ -147,7 +175,7 @@ class ParamGroups:
         self.left_out = [name for g in era.groups if g.user_frozen for name in g.names]
         for name in tensors.keys() & self.left_out:
             self.optimizer.state.pop(tensors[name], None)
-        self._write_fixed_options(era)
+        self._write_fixed_options()
         self._era = era
         return True
 
@@ -203,22 +231,29 @@ class ParamGroups:
             self.edited.update(options)
         self.forget()
 
-    def _write_fixed_options(self, era: Era) -> None:
+    def _write_fixed_options(self) -> None:
         def fixed(options: Mapping[str, Any]) -> dict[str, Any]:
-            ours = (key for key in options if key != "rate_in_momentum")
-            return {key: options[key] for key in ours if not isinstance(options[key], Phases)}
+            return {k: v for k, v in in_torch(options).items() if not isinstance(v, Phases)}
 
-        given, defaults = era.optimizer._written(), fixed(era.optimizer.__dict__)
-        if not self.attached:
-            write_options(self.optimizer.defaults, defaults)
-        self._options = given.keys() - {"rate_in_momentum"}
+        optimizer = self.optimizer
+        combined = optimizer if isinstance(optimizer, Combined) and not self.attached else None
+        if not (self.attached or combined):
+            first = min(self.planned, key=lambda planned: planned.optimizer_number)
+            write_options(optimizer.defaults, fixed(first.optimizer.__dict__))
         names = name_parts(self.parts, [each.label for each in self.planned], self.unique_names)
-        for part, name, group in zip(self.parts, names, self._live(), strict=True):
-            options = ({} if self.attached else defaults) | part.own | fixed(given) | {"name": name}
+        for part, name, group, planned in zip(
+            self.parts, names, self._live(), self.planned, strict=True
+        ):
+            given = planned.optimizer._written()
+            defaults = {} if self.attached else fixed(planned.optimizer.__dict__)
+            if combined and combined.assign(group, planned.optimizer._algorithm):
+                part.own = {}
+            part.set_by_plan = tuple(in_torch(given))
+            options = defaults | part.own | fixed(given) | {"name": name}
             found = read_options(group)
             write_options(group, {k: v for k, v in options.items() if not same(v, found.get(k))})
             part.written = read_options(group) | {"name": name}
-            if isinstance(self.optimizer, torch.optim.RMSprop) and given.get("momentum"):
+            if planned.optimizer.name == "rmsprop" and given.get("momentum"):
                 for weight in group["params"]:
                     state = self.optimizer.state.get(weight)
                     if state and "momentum_buffer" not in state:
@@ -253,7 +288,8 @@ class ParamGroups:
             self._hold()
 
     def _hold(self) -> None:
-        groups, keys = self.optimizer.param_groups, {"weight_decay", *map(key_of, self._options)}
+        groups, options = self.optimizer.param_groups, {p.set_by_plan for p in self.parts}
+        keys = {"weight_decay", *map(key_of, itertools.chain(*options))}
         self._held = {key: [group.get(key) for group in groups] for key in keys}
 
     def fill(self, rates: list[float]) -> None:
@@ -296,7 +332,8 @@ class ParamGroups:
         mistakes = []
         for group, part in zip(self._live(), self.parts, strict=True):
             found = read_options(group) | {"weight_decay": group.get("weight_decay")}
-            planned = {k: part.written[k] for k in part.written.keys() & self._set_keys()}
+            keys = part.written.keys() & {"weight_decay", *part.set_by_plan}
+            planned = {key: part.written[key] for key in keys}
             mistakes += [
                 _overruled(group, key, found.get(key), value)
                 for key, value in planned.items()
@@ -306,9 +343,6 @@ class ParamGroups:
         self._hold()  # the other of the two betas may be the user's to write
         if mistakes:
             raise mistakes[0]
-
-    def _set_keys(self) -> set[str]:
-        return self._options | {"weight_decay"}
 
 
 def _overruled(group: ParamGroup, key: str, found: Any, planned: Any) -> PlanError:

@@ -35,6 +35,7 @@ class NamedTensor:
     names: list[str] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+    layer: nn.Module | None = None  # that it belongs to under its first name
     part: tuple[str, Any] = ("", None)  # of those that were given, the one that it was found in
 
     def is_marked(self) -> bool:
@@ -84,6 +85,7 @@ def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, NamedTensor]:
                 layer = _layer_of(holder, name.removeprefix(prefix), part)
                 entry.kinds.append(kind_in_layer(layer, name, tensor.shape))
                 entry.holders.append((holder, attribute))
+                entry.layer = layer if entry.layer is None else entry.layer
     entries = {entry.names[0]: entry for entry in by_tensor.values()}
     if len(entries) < len(by_tensor):
         twice = next(e.names[0] for e in by_tensor.values() if entries[e.names[0]] is not e)

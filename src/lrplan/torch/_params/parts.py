@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,14 +24,16 @@ class Part:
     own: dict[str, Any] = field(default_factory=dict)  # the name and options that the user gave
     written: dict[str, Any] = field(default_factory=dict)  # as the run last left them
     missed: int = 0  # the updates that it sat out, frozen
+    set_by_plan: Sequence[str] = ()  # the options that are not the user's to write
 
     def copy(self) -> "Part":
         return replace(self, own=dict(self.own), written=dict(self.written))
 
-    def notice(self, group: ParamGroup, but: Iterable[str]) -> set[str]:
+    def notice(self, group: ParamGroup) -> set[str]:
         """Take what the run did not write for the user's own. Gives the keys that were changed."""
         found = read_options(group) | ({"name": group["name"]} if "name" in group else {})
-        new = {k for k in found.keys() - but if not same(found[k], self.written.get(k, found))}
+        free = found.keys() - self.set_by_plan
+        new = {key for key in free if not same(found[key], self.written.get(key, found))}
         changed = new & self.written.keys()
         self.own.update({key: found[key] for key in new})
         self.written.update({key: found[key] for key in new})

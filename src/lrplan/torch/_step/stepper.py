@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lrplan._errors import PlanError, quote
-from lrplan.torch._options import Lamb, is_third_party, without_hooks
+from lrplan.torch._muon import update as muon
+from lrplan.torch._options import Lamb, Muon, is_third_party, without_hooks
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._ranks import is_sharded
 from lrplan.torch._step import foreach, fused
+from lrplan.torch._step.devices import Placement
 from lrplan.torch._step.foreach import Batch
 from lrplan.torch._step.layout import step_fitted
 
@@ -36,10 +38,12 @@ def _step_directly(stock: type, optimizer: Optimizer) -> bool:
     return True
 
 
-def _needs_own_rmsprop(stock: type, optimizer: Optimizer) -> bool:
-    """The stock step takes no rate on the device, so it would wait for each ratio."""
+def _would_wait(stock: type, optimizer: Optimizer) -> bool:
+    """Whether the stock step takes no rate on the device, and `foreach` has its twin."""
     groups = optimizer.param_groups
-    if stock is not torch.optim.RMSprop or any(g["centered"] or g["capturable"] for g in groups):
+    if stock not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop):
+        return False
+    if any(g.get("fused") or g["capturable"] or g["differentiable"] for g in groups):
         return False
     return not all(works_tensor_by_tensor(weight) for g in groups for weight in g["params"])
 
@@ -59,6 +63,7 @@ class Stepper:
         )
         self.ratios: dict[str, float | Tensor] = {}
         self._groups = groups
+        self._placement = Placement(groups, stock)
         self._scratch = fused.Scratch()
 
     def arrange(self) -> None:
@@ -66,10 +71,10 @@ class Stepper:
         planned = self._groups.planned
         self.rate_in_momentum = any(getattr(g.optimizer, "rate_in_momentum", 0) for g in planned)
         self._is_layerwise = (
-            any(g.trust for g in planned) or self.rate_in_momentum or self.stock is Lamb
+            any(g.trust for g in planned) or self.rate_in_momentum or self.stock in (Lamb, Muon)
         )
         self._reorders = any(part.missed for part in self._groups.parts)
-        self._is_fused = any(group.get("fused") for group in self._groups.optimizer.param_groups)
+        self._placement.arrange()
 
     def has_hooks(self) -> bool:
         own = vars(self._groups.optimizer)
@@ -102,10 +107,13 @@ class Stepper:
         return result
 
     def update_all(self, *arguments: Any, **keywords: Any) -> Any:
-        step = functools.partial(self._stock_step, self._groups.optimizer, *arguments, **keywords)
+        self._placement.follow()
+        step = self._placement.apart(
+            functools.partial(self._stock_step, self._groups.optimizer, *arguments, **keywords)
+        )
         if self._is_layerwise:
             return self._update_layerwise(step)
-        if not self._is_fused:
+        if not self._placement.is_fused:
             return step()
         if not torch.compiler.is_compiling() and _step_directly(self.stock, self._groups.optimizer):
             return None
@@ -113,9 +121,8 @@ class Stepper:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_layerwise(self, stock_step: Callable[[], Any]) -> None:
-        if self.stock in (Lamb, torch.optim.SGD) or _needs_own_rmsprop(
-            self.stock, self._groups.optimizer
-        ):
+        is_ours = self.stock in (Lamb, Muon, torch.optim.SGD)
+        if is_ours or _would_wait(self.stock, self._groups.optimizer):
             self._own_step()
         else:
             self._around(self._batches(), lambda: step_fitted(self._groups.optimizer, stock_step))
@@ -139,7 +146,7 @@ class Stepper:
                 if weight.grad.is_sparse or weight.is_complex():
                     raise PlanError(
                         f"{quote(name)} is complex or has a sparse gradient, which trust, lars, "
-                        "lamb and rate_in_momentum do not support",
+                        "lamb, muon and rate_in_momentum do not support",
                         "Build the layer with sparse=False, or give it an optimizer of its own.",
                     )
                 batch.names.append(name)
@@ -154,21 +161,28 @@ class Stepper:
         batches, inside = self._batches(), self.rate_in_momentum
         if self.stock is Lamb:
             self._each(batches, lambda batch: fused.lamb(batch, self._scratch), foreach.lamb)
+        elif self.stock is Muon:
+            self._take_ratios(batches)
+            muon.update(batches, self._groups.layouts, self.ratios)
         elif self.stock is torch.optim.SGD:
             self._each(
                 batches, lambda one: fused.sgd(one, inside), lambda some: foreach.sgd(some, inside)
             )
         else:
-            self._record(batches, foreach.rmsprop(batches))
+            plain = foreach.rmsprop if self.stock is torch.optim.RMSprop else foreach.adam
+            self._record(batches, plain(batches))
         for batch in batches:
             pairs = zip(batch.weights, batch.states, strict=True)
             self._groups.optimizer.state.update((weight, state) for weight, state in pairs if state)
 
+    @torch.no_grad()
+    def _take_ratios(self, batches: list[Batch]) -> None:
+        trusted = [batch for batch in batches if batch.trust]
+        self._each(trusted, fused.gradient_ratios, foreach.gradient_ratios)
+
     def _around(self, batches: list[Batch], step: Callable[[], Any]) -> None:
         """Run any optimizer's own step, with a group for each tensor that has a ratio."""
-        with torch.no_grad():
-            trusted = [batch for batch in batches if batch.trust]
-            self._each(trusted, fused.gradient_ratios, foreach.gradient_ratios)
+        self._take_ratios(batches)
         split = [(batch, group) for batch in batches for group in self._split(batch)]
         try:
             self._groups.show([group for _, group in split])

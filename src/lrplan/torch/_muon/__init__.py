@@ -1,0 +1,1 @@
+"""Muon: the momentum of each matrix, orthogonalised."""
