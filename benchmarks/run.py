@@ -12,6 +12,7 @@ import core
 import jax
 import jax_steps
 import monitoring
+import muon
 import torch
 import torch_steps
 
@@ -26,6 +27,7 @@ BENCHMARKS = [
     torch_steps.lamb,
     torch_steps.layer_decay,
     torch_steps.small_groups,
+    muon.muon,
     monitoring.monitoring,
     own_work,
     core.binding,

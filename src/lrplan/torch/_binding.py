@@ -23,7 +23,7 @@ from lrplan.torch._params.names import Modules
 from lrplan.torch._params.tensors import TensorWatch
 from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_of_some_ranks, mean_over_ranks
 from lrplan.torch._step.devices import follow_replacements, refuse_capture
-from lrplan.torch._step.stepper import Stepper
+from lrplan.torch._step.members import stepper_for
 from lrplan.torch._step.witness import Witness
 from lrplan.torch._trial import Conduct
 
@@ -42,7 +42,7 @@ class TorchBinding(Binding):
         self.groups, self.conduct = groups, conduct
         self.freezer = Freezer(groups, modules)
         self.lookout, self._rank_check = Lookout(groups, self.freezer), RankCheck()
-        self.stepper = Stepper(groups, stock, conduct.prepares_closure)
+        self.stepper = stepper_for(groups, stock, conduct.prepares_closure)
         self.checkpointer = Checkpointer(groups, self.freezer, self.stepper)
         self.meter = Meter(groups)
         self.edits: AgreedEdits | None = None
