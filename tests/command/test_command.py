@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -274,3 +276,17 @@ def test_a_plot_shows_a_renamed_layers_past():
     new = lrplan.Run({"lr": 0.5, "on_load": {"rename": {"fc": "head"}}}, {"head.w": ()}, 10)
     new.load_state_dict(old.state_dict())
     assert set(tools.plot(new).axes[0].lines[0].get_ydata()) == {0.5}
+
+
+def test_the_commands_in_the_manual_run(command, checkpoint, tmp_path):
+    transformers.GPT2Config(n_layer=2, architectures=["GPT2LMHeadModel"]).save_pretrained("gpt2")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "a.pt").rename("out/last.pt")
+    torch.save({"model": Net().state_dict(), "ema": Net().state_dict()}, "last.pt")
+    PLAN.replace(rules=None).save("plan.yaml")
+    PLAN.replace(total=200).save("longer.yaml")
+    (tmp_path / "config.yaml").write_text("train: {plan: {lr: 1}}")
+    lines = re.findall(r"^\$ lrplan (.*)", (ROOT / "docs/command.md").read_text(), re.MULTILINE)
+    assert lines
+    for line in lines:
+        assert command(*shlex.split(line, comments=True), status=int(line.startswith("diff"))).out

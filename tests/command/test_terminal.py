@@ -99,3 +99,20 @@ def test_a_picture_may_go_to_the_home_folder(command, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     command("plot", "~/plan.yaml", "--updates-per-epoch", 10, "--output=~/plan.png")
     assert (tmp_path / "plan.png").exists()
+
+
+def test_set_works_wherever_a_plan_is_taken(command):
+    sets = ("--set", "lr=3", "--set", "schedule.linear.to=0.5", "--updates-per-epoch", 10)
+    shown = json.loads(command("show", "plan.yaml", "--at", "50%", "--json", *sets).out)
+    assert shown["rates"] == {"default": 2.25}
+    assert "lr: 1 -> 3" in command("diff", "plan.yaml", "plan.yaml", *sets, status=1).out
+    command("plot", "plan.yaml", "-o", "a.svg", *sets)
+    assert ">3.0</text>" in Path("a.svg").read_text()
+    run = lrplan.Run("plan.yaml", {"w": (2,)}, updates_per_epoch=10)
+    Path("run.json").write_text(json.dumps(run.state_dict()))
+    for b in ("plan.yaml", "run.json"):
+        assert "lr: 1 -> 3" in command("diff", "run.json", b, *sets, status=1).out
+    assert "no plan to" in command("plot", "run.json", "-o", "a.svg", *sets, status=2).err
+    section = ("show", "config.yaml", "--key", "trainer.plan", "--json")
+    assert json.loads(command(*section, "--set", "rules.w.lr_mult=4").out)["rates"]["rule_1"] == 2
+    assert "lr=fast" in command(*section, "--set", "lr=fast", status=2).err

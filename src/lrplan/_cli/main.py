@@ -31,6 +31,8 @@ _KEY_HELP = "Which plan in a config, or which optimizer or model in a checkpoint
 _AT_HELP = 'The update, or a length like 50% or "3 epochs".'
 _CLOSED_PIPE = 141  # as a shell reports it; 1 would mean a difference
 Key = Annotated[list[str] | None, typer.Option(help=_KEY_HELP)]
+_SET_HELP = "Set a value in the plan, as in lr=3e-4 or rules.head.lr_mult=10. May be repeated."
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help=_SET_HELP)]
 Model = Annotated[str | None, typer.Option(help=_MODEL_HELP)]
 Total = Annotated[str | None, typer.Option(help='The whole run: updates, or like "3 epochs".')]
 PerEpoch = Annotated[float | None, typer.Option(help="For lengths in epochs.")]
@@ -76,6 +78,7 @@ def show(
     ] = None,
     as_json: Json = False,
     key: Key = None,
+    overrides: Set = None,
     total: Total = None,
     updates_per_epoch: PerEpoch = None,
     samples_per_update: Samples = None,
@@ -85,7 +88,7 @@ def show(
     if explain is not None and (model is None or as_json):
         raise PlanError("--explain needs --model, and does not go with --json")
     lengths = _lengths(total, updates_per_epoch, samples_per_update, tokens_per_update)
-    run = tools.show(plan, model, at=at, key=key, **lengths)
+    run = tools.show(plan, model, at=at, key=key, overrides=overrides, **lengths)
     if explain is not None:
         _print(run.explain(explain))
     elif as_json:
@@ -103,6 +106,7 @@ def plot(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .svg or .pdf file.")],
     model: Model = None,
     key: Key = None,
+    overrides: Set = None,
     total: Total = None,
     updates_per_epoch: PerEpoch = None,
     samples_per_update: Samples = None,
@@ -110,7 +114,7 @@ def plot(
 ) -> None:
     """Draw each group's curve, and a map of layers by updates."""
     lengths = _lengths(total, updates_per_epoch, samples_per_update, tokens_per_update)
-    tools.plot(*sources, model=model, output=output, key=key, **lengths)
+    tools.plot(*sources, model=model, output=output, key=key, overrides=overrides, **lengths)
 
 
 @app.command()
@@ -121,6 +125,7 @@ def diff(
     at: Annotated[str | None, typer.Option(metavar="LENGTH", help=_AT_HELP)] = None,
     optimizer: Annotated[int | None, typer.Option(help="Which of a checkpoint's, from 1.")] = None,
     key: Key = None,
+    overrides: Set = None,
     total: Total = None,
     updates_per_epoch: PerEpoch = None,
     samples_per_update: Samples = None,
@@ -128,7 +133,9 @@ def diff(
 ) -> None:
     """Print what a resume would change. Exit with 1 if anything, 0 if not."""
     lengths = _lengths(total, updates_per_epoch, samples_per_update, tokens_per_update)
-    difference = tools.diff(a, b, model, at=at, optimizer=optimizer, key=key, **lengths)
+    difference = tools.diff(
+        a, b, model, at=at, optimizer=optimizer, key=key, overrides=overrides, **lengths
+    )
     _print(str(difference))
     raise typer.Exit(1 if difference else 0)
 

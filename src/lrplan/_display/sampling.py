@@ -1,6 +1,7 @@
 """A run's rates at enough steps to draw them: evenly spread, and on both sides of each corner."""
 
 import itertools
+import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from lrplan._history.timeline import Timeline
@@ -10,7 +11,6 @@ from lrplan._schedules.function import checked_value
 
 _MOST_CORNERS = 2_000  # of one curve; more would be finer than a picture
 _MOST_PASSED = 200_000  # corners, in the search for some in each part of a picture
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _curves(era: Era) -> Iterable[Curve]:
@@ -34,8 +34,9 @@ def _corners(curve: Curve, begin: int, end: int) -> list[int]:
 
 
 def _spread(begin: int, end: int, count: int) -> set[int]:
-    """One step in each of `count` parts, at places that keep time with no cycle."""
-    return {begin + int((end - begin) * (i + i * _GOLDEN % 1) / count) for i in range(count)}
+    """One step in each of `count` parts, at random: any regular pattern keeps time with a cycle."""
+    within = random.Random(0).random
+    return {begin + int((end - begin) * (part + within()) / count) for part in range(count)}
 
 
 def _swings(curve: Curve, steps: Iterable[int]) -> int:

@@ -7,9 +7,9 @@ and those rules. So layer decay costs one line a layer.
 import functools
 import html
 import io
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
@@ -20,12 +20,19 @@ from lrplan._parameters.names import compact, shared_prefix, summary
 from lrplan._parameters.param import size_of
 from lrplan._rates.era import Era
 from lrplan._rates.groups import Group, common_resolution
+from lrplan._rates.resolve import Resolution
 from lrplan._record import flow, spell
 
 _MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
 _ENDS = 4
 _MOST_TIES = 2  # more are summed up in one line
 _COLUMNS = ("size", "peak", "lr now", "decay")
+_FIGURES = {
+    "weight_rms": "weights",
+    "grad_rms": "gradient",
+    "update_rms": "update",
+    "update_ratio": "ratio",
+}
 _COLUMN_WIDTH = 9
 _INDENT = "    "
 
@@ -34,18 +41,40 @@ _INDENT = "    "
 class Table:
     era: Era
     step: int
+    stats: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # of `Run.stats`
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         width = max(min(options.max_width, 100), _COLUMN_WIDTH * len(self._columns))
         yield Text(self._title(), style="bold")
         if len(self._optimizers) == 1 and self.era.optimizer._written():
             yield from _indented(min(self._optimizers), width, "dim")
+        if tuned_at := self.era.request.plan.tuned_at:
+            yield from _indented(f"tuned at {flow(tuned_at)}", width, "dim")
         yield _line(Text("group"), self._columns, width)
         yield Text("-" * width, style="dim")
         for number, block in enumerate(self._blocks()):
             if number:
                 yield Text("")
             yield from self._block(block, width)
+        if self.stats:
+            yield from self._measured(max(width, _COLUMN_WIDTH * (len(_FIGURES) + 1)))
+
+    def _measured(self, width: int) -> Iterator[Text]:
+        step = next(iter(self.stats.values()))["step"]
+        yield Text(f"\nmeasured at update {step:,.0f}", style="bold")
+        yield _line(Text("group"), (*_FIGURES.values(), "stalled"), width)
+        yield Text("-" * width, style="dim")
+        # Of a deep model, the groups that are most likely to be wrong.
+        training = {label: figures for label, figures in self.stats.items() if figures["lr"]}
+        ranked = sorted(training, key=lambda label: training[label].get("update_ratio", 0))
+        hidden = set(ranked[_MOST_DEPTHS:-_MOST_DEPTHS])
+        for label, figures in (training or self.stats).items():
+            if label not in hidden:
+                cells = [_number(figures[key]) if key in figures else "-" for key in _FIGURES]
+                stalled = f"{figures['stalled']:.0%}"
+                yield _line(Text(printable(label), style="bold"), (*cells, stalled), width)
+        if hidden:
+            yield Text(f"... and {len(hidden):,} groups whose ratios lie between", style="dim")
 
     def __str__(self) -> str:
         stream = io.StringIO()
@@ -86,7 +115,13 @@ class Table:
         blocks, plan = defaultdict(list), self.era.request.plan
         for index, group in enumerate(self.era.groups):
             resolution = common_resolution(group, resolutions(self.era))
-            key = (resolution.winners, group.user_frozen, group.factor, self._optimizer(group))
+            key = (
+                resolution.winners,
+                group.user_frozen,
+                group.factor,
+                self._optimizer(group),
+                *_carried(resolution),
+            )
             blocks[key if plan.layer_decay or plan.thaw else index].append(index)
         return [sorted(block, key=self._slowest_first) for block in blocks.values()]
 
@@ -165,6 +200,8 @@ class Table:
             and resolutions(self.era)[group.names[0]].depth
         ):
             reasons.append("layer decay")
+        carried = Counter(text for each in distinct for text in _carried(each))
+        reasons += [text + ", partly" * (n < len(distinct)) for text, n in carried.items()]
         if plan.thaw and "frozen" not in deciders:
             reasons.append(f"a depth thaws every {plan.thaw.every}")
         for turn in group.turns:
@@ -183,6 +220,12 @@ class Table:
         if group.factor != 1:
             reasons.append(f"adjusted x{group.factor:.3g}")
         return reasons
+
+
+def _carried(resolution: Resolution) -> Iterator[str]:
+    """What `tuned_at` did to the peak."""
+    factors = dict(resolution.factors)
+    return (f"x{factors[k]:.3g} for the {k}" for k in ("width", "batch") if factors.get(k, 1) != 1)
 
 
 def _thaw(group: Group) -> int:
@@ -212,7 +255,7 @@ def _broken(line: str, width: int) -> Iterator[str]:
 
 
 def _number(value: float) -> str:
-    if value == 0 or value >= 0.01:
+    if not 0 < value < 0.01:
         return f"{value:.3g}"
     mantissa, depth = f"{value:.2e}".split("e")
     return f"{mantissa.rstrip('0').rstrip('.')}e{int(depth)}"

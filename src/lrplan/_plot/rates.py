@@ -1,5 +1,6 @@
 """The picture of runs: a curve for each group, above a map of layers by steps."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ from lrplan._display.sampling import last_step, sample, steps_to_draw
 from lrplan._errors import require
 from lrplan._parameters.names import summary
 from lrplan._parameters.param import natural_order
-from lrplan._plot.figure import Destination, literal, new_figure, save
+from lrplan._plot import ratios
+from lrplan._plot.figure import Destination, label_rows, literal, new_figure, save, spread
 from lrplan._run import Timeline
 
-_MOST_LABELS = 20
 _MOST_IN_LEGEND = 8
 _FROZEN = "#d9d9d9"
 
@@ -24,12 +25,21 @@ class _Drawn(NamedTuple):
     rates: Any  # rows by steps, with NaN where frozen
 
 
-def draw(runs: Sequence[tuple[str, Timeline]], path: Destination) -> Any:
+def draw(runs: Sequence[tuple[str, Timeline, ratios.Stats]], path: Destination) -> Any:
+    """Below them, each run that has been measured gets the picture of its update ratios."""
     require("matplotlib", extra="plot")
-    drawn = [_sampled(title, timeline) for title, timeline in runs]
-    heights = [3.0, *(min(0.7 + 0.19 * len(each.labels), 4.2) for each in drawn)]
-    figure = new_figure(10.5, sum(heights) + 0.6)
-    top, *maps = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    drawn = [_sampled(title, timeline) for title, timeline, _ in runs]
+    measured = [run for run in runs if run[2]]
+    rows = [len(each.labels) for each in drawn] + [len(ratios.layers(*r[1:])) for r in measured]
+    heights = [3.0, *(min(0.7 + 0.19 * count, 4.2) for count in rows)]
+    figure = new_figure(10.5, sum(heights) + 0.6 * (1 + len(measured)))
+    top, *below = figure.subplots(len(heights), height_ratios=heights)
+    maps = below[: len(drawn)]
+    for above, axes in itertools.pairwise([top, *maps]):
+        axes.sharex(top)
+        above.tick_params(labelbottom=False)
+    for axes, run in zip(below[len(drawn) :], measured, strict=True):
+        ratios.draw_on(axes, *run)
     _curves(top, drawn)
     _heat_maps(figure, maps, drawn)
     maps[-1].set_xlabel("update")
@@ -84,7 +94,7 @@ def _curves(axes: Any, drawn: list[_Drawn]) -> None:
             if len(drawn) > 1:
                 if row == 0:
                     legend.append((curve, each.title))
-            elif row in _spread(count, _MOST_IN_LEGEND) and not np.isnan(rates).all():
+            elif row in spread(count, _MOST_IN_LEGEND) and not np.isnan(rates).all():
                 legend.append((curve, label))
     legend += _mark_changes(axes, drawn)
     peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()]
@@ -136,20 +146,11 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
         edges = [*each.steps, max(last_step(each.timeline), each.steps[-1] + 1)]
         values = np.ma.masked_invalid(np.maximum(each.rates, scale.vmin))
         mesh = axes.pcolormesh(edges, np.arange(count + 1), values, norm=scale, rasterized=True)
-        axes.set(facecolor=_FROZEN, ylim=(count, 0))
-        rows = _spread(count, _MOST_LABELS)
-        axes.set_yticks(
-            [row + 0.5 for row in rows], [literal(each.labels[r]) for r in rows], fontsize=7
-        )
+        axes.set_facecolor(_FROZEN)
+        label_rows(axes, each.labels)
         _mark_changes(axes, [each])
         title = [literal(each.title, 60)] if len(drawn) > 1 else []
         if values.mask.any():
             title.append("grey: frozen")
         axes.set_title("; ".join(title), loc="left", fontsize=8)
     figure.colorbar(mesh, maps[0].inset_axes((1.02, 0, 0.02, 1)), label="learning rate")
-
-
-def _spread(count: int, most: int) -> list[int]:
-    if count <= most:
-        return list(range(count))
-    return [round(index * (count - 1) / (most - 1)) for index in range(most)]

@@ -9,6 +9,7 @@ from lrplan._checkpoints.state import misfit
 from lrplan._errors import PlanError, printable, some
 from lrplan._parameters.names import summary
 from lrplan._parameters.param import Model, Param
+from lrplan._plan.overrides import Overrides
 from lrplan._run import (
     Change,
     Controller,
@@ -79,6 +80,7 @@ def diff(
     total: TotalLike = None,
     optimizer: int | None = None,
     key: KeyLike = None,
+    overrides: Overrides | None = None,
     **units: Any,
 ) -> Difference:
     """What would change if `a`, a plan, a checkpoint or a run, were resumed under `b`.
@@ -94,6 +96,7 @@ def diff(
         total: The whole run: a number of updates, or a length like "3 epochs".
         optimizer: Which of a checkpoint's optimizers, counted from 1.
         key: Which of a file's optimizers, plans or models is meant. Several serve several files.
+        overrides: Dotted paths to set in the plan `b`, as for `lrplan.load`.
         **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
 
     Raises:
@@ -108,14 +111,16 @@ def diff(
         fix = "Swap them: the second takes over from the first."
         raise PlanError("the checkpoint comes first", fix)
     if not old:
-        requests = [Request.of(plan_in(each, keys), total, sizes) for each in (a, b)]
+        plans = plan_in(a, keys), plan_in(b, keys, overrides)
+        requests = [Request.of(plan, total, sizes) for plan in plans]
         params = None if model is None else model_of(model, keys)
         keys.check_all_were_used()
         return _of_plans(requests, params, at or 0)
     if other:
-        new = other.era.request.updated(None, total, sizes)
+        plan = plan_in(other.era.request.plan, keys, overrides) if overrides else None
+        new = other.era.request.updated(plan, total, sizes)
     else:
-        new = old.given.updated(plan_in(b, keys, _defaults(old.era.model)), total, sizes)
+        new = old.given.updated(plan_in(b, keys, overrides, _defaults(old.era.model)), total, sizes)
     params = (other or old).era.model
     if model is not None:
         params = _as_bound(built(model, keys), params)
@@ -175,7 +180,7 @@ def _of_plans(requests: list[Request], model: Model | None, at: int | str) -> Di
         fitted = [replace(each, plan=plan) for each, plan in zip(requests, plans, strict=True)]
         found, changes = _of_plans(fitted, model, at), plan_differences(*requests)
         remark = found.remark if found or not changes else ""
-        if changes and any(r.plan.rules or r.plan.layer_decay or r.plan.thaw for r in requests):
+        if changes and any(r.plan != each for r, each in zip(requests, plans, strict=True)):
             remark += "\nGive a model to see what each layer would get."
         return replace(found, changes=changes, remark=remark)
     first = Controller.start(requests[0], model)

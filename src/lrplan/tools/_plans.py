@@ -1,13 +1,14 @@
 """The plan that a command is given: a plan file, or a section of a larger config."""
 
+import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from lrplan._errors import KeyPath, PlanError, require, some, warn
 from lrplan._parameters.param import Model, Param
 from lrplan._plan.files import PlanFile
+from lrplan._plan.overrides import Overrides, applied
 from lrplan._plan.plan import Plan, load_with
 from lrplan._plan.rule import SELECTORS
 from lrplan._record import flow
@@ -15,27 +16,39 @@ from lrplan.tools._files import nested
 from lrplan.tools._keys import MOST_LISTED, Keys
 
 _HYDRA_OWN = ("_target_", "_convert_", "_recursive_")
+_NOT_COMPOSED = "Hydra's `defaults` are not followed; a run's .hydra/config.yaml has them filled in"
 
 
-def plan_in(source: Any, keys: Keys, defaults: Mapping[str, Any] | None = None) -> Plan:
+def plan_in(
+    source: Any,
+    keys: Keys,
+    overrides: Overrides | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Plan:
     if not isinstance(source, str | os.PathLike):
-        return load_with(source, defaults or {})
+        return load_with(source, defaults or {}, overrides)
     file = PlanFile.read(source)
     with file.locating():
         config = file.parse()
     sections = {
         key: node
         for key, node in nested(config, lambda node: node is not config and _is_a_plan(node))
-        if key and not Plan.model_fields.keys().isdisjoint(node) and not key.startswith("rules.")
+        if key and not Plan.model_fields.keys().isdisjoint(node) and not key.startswith("rules")
     }
     if (key := keys.one_among(sections, source)) is not None:
-        return load_with(_Section(file.path, file.text, file.folder, key), defaults or {})
+        if "defaults" in config:
+            warn(f"{source}: {_NOT_COMPOSED}")
+        with file.locating():
+            file = _section(file, key, _resolved(config, key, sections[key]))
     try:
-        return load_with(file, defaults or {})
+        return load_with(file, defaults or {}, overrides)
     except PlanError as mistake:
         # The file is never taken for one of its sections unasked: training would refuse it.
-        if plans := [key for key, node in sections.items() if _is_a_plan(node)]:
-            mistake._fix += f" If the plan is {some(plans, MOST_LISTED)}, pick it with --key."
+        plans = [each for each, node in sections.items() if _is_a_plan(node)]
+        if key is None and plans:
+            mistake._fix += f"\n  If the plan is {some(plans, MOST_LISTED)}, pick it with --key."
+        elif key is None and "defaults" in config:
+            mistake._fix += f"\n  {_NOT_COMPOSED}."
         raise
 
 
@@ -43,26 +56,26 @@ def _is_a_plan(node: Mapping[Any, Any]) -> bool:
     return "lr" in node and all(key in Plan.model_fields or key in _HYDRA_OWN for key in node)
 
 
-@dataclass(frozen=True)
-class _Section(PlanFile):
+def _section(file: PlanFile, key: str, data: dict[str, Any]) -> PlanFile:
     """Part of a file, whose mistakes are still found on their lines."""
+    outer = [int(segment) if segment.isdecimal() else segment for segment in key.split(".")]
 
-    key: str = ""
+    class Section(PlanFile):
+        def parse(self) -> dict[str, Any]:
+            return applied(data, json.loads(self.overridden))
 
-    def parse(self) -> dict[str, Any]:
-        config = super().parse()
-        section = dict(dict(nested(config))[self.key])
-        if "defaults" in config:
-            warn(f"{self.path}: `defaults` is not followed; a run's .hydra/config.yaml has them in")
-        if "${" in repr(section):
-            section = _interpolated(config, self.key)
-        if section.get("_target_") == "lrplan.Plan":
-            return {key: value for key, value in section.items() if key not in _HYDRA_OWN}
-        return section
+        def _line_of(self, path: KeyPath) -> int | None:
+            return super()._line_of((*outer, *path))
 
-    def _line_of(self, path: KeyPath) -> int | None:
-        outer = (int(key) if key.isdecimal() else key for key in self.key.split("."))
-        return super()._line_of((*outer, *path))
+    return Section(file.path, file.text, file.folder)
+
+
+def _resolved(config: dict[str, Any], key: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    """As Hydra would hand it over."""
+    if "${" in repr(section):
+        section = _interpolated(config, key)
+    dropped = _HYDRA_OWN if section.get("_target_") == "lrplan.Plan" else ()
+    return {name: value for name, value in section.items() if name not in dropped}
 
 
 def _interpolated(config: dict[str, Any], key: str) -> Any:
@@ -102,6 +115,8 @@ def _for_stand_ins(plan: Plan, numbers: dict[str, int]) -> Plan:
             text = flow(selectors)[1:-1] if index < len(plan.rules) else "hidden matrices"
             keys["regex"] = f"^{numbers.setdefault(text, len(numbers))}: "
             keys.setdefault("name", f"rule_{index + 1}")
-    fitted = plan.replace(rules=rules, **dict.fromkeys(left_out))
+    tuned_at = plan.tuned_at._written() if plan.tuned_at else {}
+    batch = {key: value for key, value in tuned_at.items() if "width" not in key}
+    fitted = plan.replace(rules=rules, tuned_at=batch or None, **dict.fromkeys(left_out))
     fitted._file = plan._file
     return fitted

@@ -3,7 +3,9 @@
 from typing import Any
 
 from lrplan._errors import warn, within
+from lrplan._plan.overrides import Overrides
 from lrplan._plan.plan import Plan, PlanSource
+from lrplan._record import spell
 from lrplan._run import Era, Run, TotalLike, controller_of
 from lrplan._schedules.lengths import parse_length
 from lrplan._schedules.maths import whole_step
@@ -19,6 +21,7 @@ def show(
     at: int | str = 0,
     total: TotalLike = None,
     key: KeyLike = None,
+    overrides: Overrides | None = None,
     **units: Any,
 ) -> Run:
     """The plan's run at update `at`, which displays as the table.
@@ -31,6 +34,7 @@ def show(
         at: The update to show, or a length from the start like "50%" or "3 epochs".
         total: The whole run: a number of updates, or a length like "3 epochs".
         key: Where in a config the plan lies, or which of a file's models is meant; or both.
+        overrides: Dotted paths to set in the plan, as for `lrplan.load`.
         **units: `updates_per_epoch`, `samples_per_update` and `tokens_per_update`.
 
     Raises:
@@ -39,7 +43,7 @@ def show(
     >>> show({"lr": 1, "schedule": "linear"}, {"w": (4, 4)}, at="50%", total=10).lr("w")
     0.5
     """
-    plan = plan_in(plan, keys := Keys(key))
+    plan = plan_in(plan, keys := Keys(key), overrides)
     params = None if model is None else model_of(model, keys)
     keys.check_all_were_used()
     if params is None:
@@ -59,11 +63,13 @@ def step_at(at: int | str, era: Era) -> int:
 
 
 def _say_what_is_left_out(plan: Plan) -> None:
-    if plan.rules or plan.layer_decay or plan.thaw:
-        warn(
-            "without a model no pattern is checked, each rule is shown alone, and layer "
-            f"decay {'and thaw are' if plan.thaw else 'is'} left out"
-        )
+    width = plan.tuned_at and plan.tuned_at.width
+    asked = {"layer decay": plan.layer_decay, "thaw": plan.thaw, "tuned_at's width": width}
+    said = ["no pattern is checked, and each rule is shown alone"] if plan.rules else []
+    if left_out := [what for what, is_asked in asked.items() if is_asked]:
+        said.append(f"{' and '.join(left_out)} {'are' if left_out[1:] else 'is'} left out")
+    if said:
+        warn(f"without a model {'; '.join(said)}")
 
 
 def as_data(run: Run, with_parameters: bool = True) -> dict[str, Any]:
@@ -78,6 +84,7 @@ def as_data(run: Run, with_parameters: bool = True) -> dict[str, Any]:
             "peak": era.groups[index].peak,
             "frozen": era.groups[index].frozen(step),
             "group": era.groups[index].label,
+            "optimizer": spell(era.groups[index].optimizer),
             "kind": param.kind,
             "shape": list(param.shape),
             "aliases": list(param.aliases),
