@@ -4,6 +4,7 @@ import io
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Block(nn.Module):
@@ -65,3 +66,16 @@ def moves(params, optimizer):
         param.grad = torch.ones_like(param)
     optimizer.step()
     return {name: before[name] - param.item() for name, param in params.items()}
+
+
+class Products(TorchDispatchMode):
+    """Notes the first factor of each product of matrices."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "mm" in func.__name__:
+            self.factors.append(args[0])
+        return func(*args, **kwargs or {})

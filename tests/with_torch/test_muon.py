@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import refused
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch_helpers import Products
 
 import lrplan.torch
 from lrplan.torch._muon import iteration, update
@@ -223,19 +223,6 @@ def test_sparse_gradients_are_refused():
     table(torch.tensor([1])).sum().backward()
     with refused("weight", "sparse", "muon"):
         optimizer.step()
-
-
-class Products(TorchDispatchMode):
-    """Notes the first factor of each product of matrices."""
-
-    def __init__(self):
-        super().__init__()
-        self.factors = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "mm" in func.__name__:
-            self.factors.append(args[0])
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(
