@@ -140,7 +140,7 @@ def test_tensors_of_every_sort():
         {
             "table": nn.Embedding(10, 3, sparse=True),
             "conv": nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last),
-            "large": nn.Linear(600, 600, bias=False),
+            "large": nn.Linear(1100, 1100, bias=False),
             "wave": nn.Linear(2, 2, dtype=torch.complex64),
             "brief": nn.Linear(50, 50, dtype=torch.bfloat16),
             "more": nn.ParameterList([torch.zeros(3), torch.ones(()), torch.ones(2).double()]),
@@ -158,16 +158,17 @@ def test_tensors_of_every_sort():
 
 
 def test_the_copy_lasts_only_for_the_update():
-    model = nn.Linear(41, 43, bias=False)
+    model = nn.Linear(41, 43)
     optimizer = lrplan.torch.optimizer(model, {"lr": 1, "optimizer": "sgd"}, monitor=2)
     copies = []
 
     def count(*_):
         tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-        copies.append(sum(tensor.shape == (41 * 43,) for tensor in tensors))
+        places = {tensor.data_ptr() for tensor in tensors if tensor.numel() == 41 * 43}
+        copies.append(len(places - {model.weight.data_ptr(), model.weight.grad.data_ptr()}))
 
     optimizer.register_step_post_hook(count)
-    model.weight.grad = torch.ones_like(model.weight)
+    model(torch.ones(41)).sum().backward()
     for _ in range(2):
         optimizer.step()
         count()

@@ -1,11 +1,12 @@
 """Measuring an update, by a copy of the weights that lasts only as long as it does."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -14,19 +15,40 @@ from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._ranks import is_sharded, local
 
 # Elements. On the CPU a piece stays in the cache, and float32 counts up to 2^24 exactly.
-_CPU_PIECE, _PIECE = 2**18, 2**24
-_WEIGHT, _GRAD, _UPDATE, _REACHED, _MOVED = range(5)
+_CPU_PIECE, _PIECE = 2**20, 2**24
+_WEIGHT, _GRAD, _UPDATE, _REACHED, _STALLED = range(5)  # as in `Sums`
 
 
 @dataclass
 class _Watched:
     weight: Tensor
-    before: list[Tensor] = field(default_factory=list)  # empty if it is frozen
+    before: Sequence[Tensor] = ()  # empty if it is frozen
     grad: Tensor | None = None
+    reached: list[Tensor] = field(default_factory=list)
     terms: list[tuple[int, Tensor]] = field(default_factory=list)
 
-    def add(self, which: int, values: Tensor) -> None:
+    def add_squares(self, which: int, values: Tensor) -> None:
+        values = _widened(values)
         self.terms.append((which, torch.dot(values, values)))
+
+    def read_gradient(self) -> None:
+        self.grad = self.weight.grad
+        for piece in _pieces(self.grad, like=self.weight):
+            self.add_squares(_GRAD, piece)
+            self.reached.append(torch.count_nonzero(piece))
+        self.terms += [(_REACHED, count) for count in self.reached]
+
+    def compare(self) -> None:
+        grads = () if self.grad is None else _pieces(self.grad, like=self.weight)
+        for at, (before, after) in enumerate(zip(self.before, _pieces(self.weight), strict=False)):
+            self.add_squares(_UPDATE, update := _widened(before).sub_(after))
+            if not grads:
+                continue
+            # Only the CPU can ask without waiting. Mostly all elements moved, or all could have.
+            still = len(update) - torch.count_nonzero(update)
+            if not update.is_cpu or (still and self.reached[at] < len(update)):
+                still = torch.count_nonzero(update.eq_(0).mul_(grads[at].ne(0)))
+            self.terms.append((_STALLED, still))
 
 
 class Meter:
@@ -52,28 +74,22 @@ class Meter:
     def begin(self, controller: Controller) -> None:
         if self._is_wrapped or not self.interval or controller.step % self.interval:
             return
-        era, self._step, self._watched = controller.era, controller.step, {}
-        with torch.no_grad(), self._groups.all_shown():
-            for name, weight in self._groups.named_tensors():
-                self._watched[name] = watched = _Watched(weight)
-                for piece in _pieces(weight):
-                    if not era.group_of(name).frozen(self._step):
-                        watched.before.append(piece := piece.clone())
-                    watched.add(_WEIGHT, _widened(piece))
+        era, self._step = controller.era, controller.step
+        with self._groups.all_shown():
+            every = {name: _Watched(weight) for name, weight in self._groups.named_tensors()}
+        moving = {name for name in every if not era.group_of(name).frozen(self._step)}
+        copies = _copies([local(every[name].weight.detach()) for name in every if name in moving])
+        for name, watched in every.items():
+            watched.before = _pieces(next(copies)) if name in moving else ()
+            for piece in watched.before or _pieces(watched.weight):
+                watched.add_squares(_WEIGHT, piece)
+        self._watched = every
 
-    @torch.no_grad()
     def read_gradients(self) -> None:
         """Before the update if they are there by then, as some optimizers write into them."""
         for watched in self._watched.values():
-            if (
-                watched.before
-                and watched.grad is None
-                and (grad := watched.weight.grad) is not None
-            ):
-                watched.grad = grad
-                for piece in map(_widened, _pieces(grad, like=watched.weight)):
-                    watched.add(_GRAD, piece)
-                    watched.add(_REACHED, _is_not_zero(piece, torch.empty_like(piece)))
+            if watched.before and watched.grad is None and watched.weight.grad is not None:
+                watched.read_gradient()
 
     def end(self, controller: Controller) -> None:
         if self._is_wrapped or not self._watched:
@@ -82,43 +98,38 @@ class Meter:
             if controller.step != self._step + 1:
                 return
             self.read_gradients()
-            with torch.no_grad():
-                for watched in self._watched.values():
-                    _compare(watched)
-                sums = _totals(self._watched)
+            for watched in self._watched.values():
+                watched.compare()
+            sums = _totals(self._watched)
         finally:
             self._watched = {}
         controller.record(self._step, sums)
 
 
-def _compare(watched: _Watched) -> None:
-    grads = iter(()) if watched.grad is None else _pieces(watched.grad, like=watched.weight)
-    for before, after in zip(watched.before, _pieces(watched.weight), strict=False):
-        update = _widened(before).sub_(after)
-        watched.add(_UPDATE, update)
-        if (grad := next(grads, None)) is not None:
-            changed = _is_not_zero(update, update)
-            watched.add(_MOVED, _is_not_zero(changed.mul_(grad), update))
-    watched.before = []
-
-
-def _is_not_zero(values: Tensor, out: Tensor) -> Tensor:
-    """As ones and zeros, which a dot product counts many times faster than `count_nonzero`."""
-    return torch.ne(values, 0, out=out)
+def _copies(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """On the CPU they go into NumPy's memory, whose huge pages fill three times as fast."""
+    sizes = [-(-tensor.nbytes // 64) * 64 if tensor.is_cpu else 0 for tensor in tensors]
+    rooms = torch.from_numpy(numpy.empty(sum(sizes) + 64, numpy.uint8)).split([*sizes, 64])
+    for tensor, room in zip(tensors, rooms, strict=False):
+        if len(room):
+            yield room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        else:
+            yield tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.dtype.itemsize > 2 else values.float()
 
 
-def _pieces(tensor: Any, like: Any = None) -> Iterator[Tensor]:
+def _pieces(tensor: Any, like: Any = None) -> Sequence[Tensor]:
     """This rank's elements as real numbers, in an order that the memory's layout has no say in."""
-    if is_sharded(tensor) and like is not None and tensor.placements != like.placements:
+    tensor = tensor.detach()
+    if like is not None and is_sharded(tensor) and tensor.placements != like.placements:
         tensor = tensor.redistribute(placements=like.placements)
-    tensor = local(tensor).detach()
-    tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    yield from tensor.reshape(-1).split(_CPU_PIECE if tensor.is_cpu else _PIECE)
+    flat: Tensor = local(tensor).to_dense()
+    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
+    most = _CPU_PIECE if flat.is_cpu else _PIECE
+    return [flat] if len(flat) <= most else torch.split(flat, most)
 
 
 def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
@@ -137,9 +148,8 @@ def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
         if layout:
             table = _over_shards(table.to(device), *layout)
         for name, row in zip(names, table.view(-1, 5).tolist(), strict=True):
-            *rest, reached, moved = row
             half = every[name].weight.dtype in (torch.float16, torch.bfloat16)
-            sums[name] = Sums._make([*rest, reached, max(reached - moved, 0), half])
+            sums[name] = Sums._make([*row, half])
     return sums
 
 
