@@ -130,11 +130,11 @@ class AgreedEdits:
         self._rounds: _Rounds | None = None
 
     def pickled(self) -> list[Any]:
-        return [str(self.watcher.path), self.watcher.handled]
+        return [str(self.watcher.path), self.watcher.handled, self.watcher.overridden]
 
     @classmethod
     def unpickled(cls, data: list[Any]) -> AgreedEdits:
-        return cls(Watcher(PlanFile(Path(data[0]), data[1])))
+        return cls(Watcher(PlanFile(Path(data[0]), data[1], Path(), *data[2:])))
 
     def after_update(self) -> str | None:
         if not has_several_ranks():
@@ -158,27 +158,44 @@ class RankCheck:
         self._rounds: _Rounds | None = None
         self._told = False
 
-    def after_update(self, controller: Controller) -> None:
+    def after_update(self, controller: Controller, is_stage: bool = False) -> None:
         if self._told or not has_several_ranks():
             return
-        era, step = controller.era, controller.step
-        self._rounds = rounds = self._rounds or _Rounds(_digest([p.name for p in era.model.params]))
+        rounds = self._rounds = self._rounds or _Rounds(
+            _digest(sorted(controller.era.model.by_name))
+        )
         with contextlib.suppress(RuntimeError):  # a backend without a store, such as MPI
             if not rounds.is_due():
                 return
-            rates = controller.rates(step)
-            held = (era.request.plan.to_dict(), era.total, rates, controller.timeline().history())
-            top = max(rates.values())
-            mine = f"is at update {step:,} with a highest rate of {top:.6g} (run {_digest(held)})"
+            mine = _as_a_stage(controller) if is_stage else _as_a_replica(controller)
             rank, _, theirs = rounds.first(f"{dist.get_rank()} {mine}").partition(" ")
             if theirs != mine:
                 self._told = True
                 rounds.first(f"{dist.get_rank()} {mine}", ahead=1)  # so that the others hear too
                 warn(
                     f"the ranks hold different plans or histories: rank {dist.get_rank()} {mine}, "
-                    f"but rank {rank} {theirs}. Replicas then drift apart. Give every rank the "
+                    f"but rank {rank} {theirs}. They then drift apart. Give every rank the "
                     "same plan and checkpoint, and call scale, set_lr, change and observe on all."
                 )
+
+
+def _as_a_replica(controller: Controller) -> str:
+    era, step = controller.era, controller.step
+    rates = controller.rates(step)
+    held = (era.request.plan.to_dict(), era.total, rates, controller.timeline().history())
+    top = max(rates.values())
+    return f"is at update {step:,} with a highest rate of {top:.6g} (run {_digest(held)})"
+
+
+def _as_a_stage(controller: Controller) -> str:
+    """Without the rates and the groups: each stage knows its own parameters best."""
+    era, request = controller.era, controller.era.request
+    plan = request.plan.to_dict()
+    if era.model.algorithm:  # it may be the attached optimizer's own
+        plan.pop("lr", None)
+    history = [{**entry, "changes": None} for entry in controller.timeline().history()]
+    held = (plan, era.total, repr(request.units), history)
+    return f"is at update {controller.step:,} (run {_digest(held)})"
 
 
 def _digest(value: object) -> str:
