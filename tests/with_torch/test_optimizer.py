@@ -377,7 +377,7 @@ def test_a_layer_that_was_replaced_while_frozen_is_missed_at_its_thaw():
 def test_a_step_that_deepspeed_takes_is_refused():
     optimizer = lrplan.torch.optimizer(model := Net(), {"lr": 0.1})
     loss(model, 0).backward()
-    with refused("DeepSpeed", "FSDP2"):
+    with refused("DeepSpeed", "deepspeed.initialize"):
         exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
     assert_same_weights(model, Net())
 

@@ -6,7 +6,6 @@ Classes are known by name, as `lightning` and `pytorch_lightning` each have thei
 from typing import Any
 
 from lrplan._errors import PlanError
-from lrplan.torch._checks import deepspeed_refused
 
 
 def is_a(thing: Any, name: str) -> bool:
@@ -14,8 +13,6 @@ def is_a(thing: Any, name: str) -> bool:
 
 
 def check_trainer(trainer: Any) -> None:
-    if "deepspeed" in type(trainer.strategy).__name__.lower():
-        raise deepspeed_refused()
     for callback in trainer.callbacks:
         name = type(callback).__name__
         if is_a(callback, "StochasticWeightAveraging"):

@@ -41,8 +41,8 @@ def optimizer(
         watch: Whether to follow edits to the plan's file while training.
 
     Raises:
-        PlanError: If the plan has a mistake, there is no trainer yet, or the trainer has DeepSpeed
-            or a callback that sets rates.
+        PlanError: If the plan has a mistake, there is no trainer yet, or the trainer has a
+            callback that sets rates.
     """
     plan = load(plan)
     trainer = getattr(module, "_trainer", None)

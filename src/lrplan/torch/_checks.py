@@ -1,13 +1,14 @@
 """What a torch optimizer cannot honour."""
 
 import traceback
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
 from lrplan._run import Era
-from lrplan.torch._options import plan_name
 from lrplan.torch._params.groups import ParamGroups
 
 _IGNORES_RATES = {
@@ -41,32 +42,31 @@ def check_plan_suits(stock: type, groups: ParamGroups, era: Era) -> None:
     plan, is_lbfgs = era.request.plan, issubclass(stock, torch.optim.LBFGS)
     live = groups.optimizer.param_groups
     pairs = [(era.groups[i], live[at]) for i, some in groups.shares(era).items() for at, _ in some]
-    mine = plan_name(stock, live[0]) or stock.__name__
     with plan._located():
-        written = "optimizer" in plan.model_fields_set
-        if era.model.algorithm and written and era.optimizer._algorithm != mine:
-            raise PlanError(
-                f"is {era.optimizer._algorithm}, but the optimizer that was attached is {mine}",
-                "Remove the key, or make the two agree.",
-                ("optimizer",),
-            )
-        if any(planned.has_decay and "weight_decay" not in group for planned, group in pairs):
-            raise PlanError(
-                f"cannot be honoured, as {mine} has none", "Remove it.", ("weight_decay",)
-            )
-        maximizes = any(group.get("maximize") for _, group in pairs)
-        if any(planned.trust for planned, _ in pairs) and (maximizes or is_lbfgs):
+        if any(planned.trust and (is_lbfgs or group.get("maximize")) for planned, group in pairs):
             raise PlanError("does not go with maximize, or with LBFGS", "Remove it.", ("trust",))
         if is_lbfgs and len(pairs) > 1:
             raise PlanError("LBFGS takes one group only", "Give all parameters the same settings.")
 
 
-def deepspeed_refused() -> PlanError:
-    return PlanError(
-        "DeepSpeed replaces the optimizer's tensors and takes steps of its own, so it cannot obey "
-        "a plan",
-        "Shard with FSDP2 instead; in Lightning, that is ModelParallelStrategy.",
-    )
+class Engine:
+    """A DeepSpeed engine that has taken the optimizer. This one steps it as any loop would."""
+
+    holds_weights = False  # in buffers of its own, which it updates with a twin of the optimizer
+
+    def check(self, era: Era) -> None:
+        """Raise if the engine rules this era out."""
+
+    def write(self) -> None:
+        """The optimizer's groups have been written."""
+
+
+def check_deepspeed_config(config: Mapping[str, Any]) -> None:
+    if sections := [f'"{key}"' for key in ("optimizer", "scheduler") if key in config]:
+        raise PlanError(
+            f"DeepSpeed's config has its own {' and '.join(sections)}, which the plan decides",
+            "Remove that from the config, and write its settings in the plan.",
+        )
 
 
 def is_called_by(*packages: str) -> bool:
@@ -77,4 +77,7 @@ def is_called_by(*packages: str) -> bool:
 def check_not_under_deepspeed() -> None:
     """Without ZeRO it leaves no mark on the model or the optimizer, so only the caller tells."""
     if is_called_by("deepspeed"):
-        raise deepspeed_refused()
+        raise PlanError(
+            "DeepSpeed steps this optimizer, but its engine was not set up with the plan",
+            "Bind the plan first, and pass the optimizer itself to deepspeed.initialize.",
+        )

@@ -72,6 +72,15 @@ class Lookout:
                 self._hooks.append(layer.register_forward_pre_hook(_WhenCheckpointed(note)))
                 self.due = 0
 
+    def look_a_last_time(self, era: Era) -> None:
+        """Before an engine takes the gradients out of sight."""
+        self.stand_down()
+        ours = dict(self._groups.named_tensors())
+        known, found = set(map(id, ours.values())), list(self._freezer.modules.walk())
+        strangers = [name for name, t, *_ in found if id(t) not in known and t.requires_grad]
+        in_model = {id(tensor) for _, tensor, *_ in found}
+        self._check_strangers(era, strangers, [n for n, t in ours.items() if id(t) not in in_model])
+
     def _unfed(self, gone: dict[str, Tensor]) -> list[str]:
         """Of tensors outside the model, those that get no gradients. A master copy gets them."""
         grads = {name: tensor.grad for name, tensor in gone.items() if tensor.grad is not None}
@@ -108,8 +117,7 @@ class Lookout:
         cut_off = [name for name, tensor in self._checkpointed.items() if tensor.grad is None]
         self._checkpointed.clear()
         if cut_off and self._freezer.skips():
-            self._freezer.may_skip = False
-            self._freezer.apply(era, step)
+            self._freezer.stop_skipping(era, step)
             self._examined.difference_update(cut_off)
             warn(
                 f"checkpointing cut {some(cut_off)} off from its gradient, as the plan froze what "

@@ -5,7 +5,7 @@ from typing import Any
 from lrplan._errors import PlanError
 from lrplan._plan.plan import PlanSource, load_with
 from lrplan._run import TotalLike, Units
-from lrplan.torch._checks import deepspeed_refused
+from lrplan.torch._checks import check_deepspeed_config
 from lrplan.torch._ranks import edits_of
 from lrplan.transformers._optimizers import Order
 from lrplan.transformers._takeover import Takeover, has_foreign_scheduler, takeover_of
@@ -40,7 +40,8 @@ def attach(
             `optimizer_cls_and_kwargs` or a subclass's methods, rather than to build the plan's.
 
     Raises:
-        PlanError: If the plan has a mistake, or the trainer has a scheduler, DeepSpeed or FSDP1.
+        PlanError: If the plan has a mistake, or the trainer has a scheduler or FSDP1.
+            Also if DeepSpeed's config has an optimizer or a scheduler.
     """
     _check_supported(trainer)
     takeover = takeover_of(trainer)
@@ -57,7 +58,7 @@ def attach(
 
 def _check_supported(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
-        raise deepspeed_refused()
+        check_deepspeed_config(trainer.accelerator.state.deepspeed_plugin.deepspeed_config)
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2:
         raise PlanError("FSDP1 flattens parameters, which hides them from a plan", "Use FSDP2.")

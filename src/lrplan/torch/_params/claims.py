@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from lrplan._errors import PlanError
 from lrplan.torch._params.holds import Hold, hold_statistics, hold_tensor, remove_hooks
@@ -73,6 +73,12 @@ class Claim:
                     hold_tensor(entry, hold)
             for layer in layers_with_statistics(self.modules, ours):
                 hold_statistics(layer, _weakest(layer, asked))
+
+
+def is_claimed(tensors: Iterable[Tensor]) -> bool:
+    """Whether a plan that has yet to take a step is bound to any of them."""
+    asked = {key for claim in list(_LIVE) if not claim.steps for key in claim.asked()}
+    return not asked.isdisjoint(map(id, tensors))
 
 
 def _weakest(thing: object, asked: list[Asked]) -> Hold:

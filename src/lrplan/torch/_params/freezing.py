@@ -78,6 +78,11 @@ class Freezer:
             if name in held and held[name] is not entry and name not in self._asked:
                 hold_tensor(held[name], Hold.NONE)
 
+    def stop_skipping(self, era: Era, step: int) -> None:
+        """From here on, frozen tensors keep their backward pass."""
+        self.may_skip = False
+        self.apply(era, step)
+
     def find_layers(self) -> None:
         """Not while the copy is being made, as the model's may come later."""
         if self.is_a_copy:

@@ -25,7 +25,12 @@ class Hold(enum.IntEnum):
 def hold_tensor(entry: NamedTensor, hold: Hold) -> None:
     tensor = entry.tensor
     if hold and not is_held(tensor):
-        add_gradient_hook(tensor, _zero_gradient)
+        ours, hooks = (
+            add_gradient_hook(tensor, _zero_gradient).id,
+            tensor._post_accumulate_grad_hooks,
+        )
+        for key in [key for key in hooks if key != ours]:
+            hooks[key] = hooks.pop(key)  # ours comes first: ZeRO's carries the gradient off
         _zero_gradient(tensor)
     elif not hold:
         remove_hooks(tensor)

@@ -38,6 +38,11 @@ class TensorWatch:
     def check_none_is_flattened(self) -> None:
         for name, tensor in self._groups.named_tensors():
             check_not_flattened(name, tensor)
+            if hasattr(tensor, "ds_id"):
+                raise PlanError(
+                    f"DeepSpeed has sharded {quote(name)}, so only its engine can train it",
+                    "Pass this optimizer to deepspeed.initialize, and step the engine.",
+                )
 
     def _look_closer(self, modules: Modules) -> None:
         tensors = dict(self._groups.named_tensors())
@@ -60,7 +65,7 @@ class TensorWatch:
         check_not_flattened(name, tensor)
         change = f"{quote(name)} had the shape {tuple(before)}, and now has {tuple(tensor.shape)}"
         if tensor.ndim != len(before):
-            fix = "Flat buffers, as FSDP1 and DeepSpeed make them, cannot be used."
+            fix = "Flat buffers, as FSDP1 makes them, cannot be used."
             raise PlanError(change, f"Build the optimizer after the model is final. {fix}")
         state = self._groups.optimizer.state.get(tensor, {})
         stale = unfit_moment(state, tensor.shape, before, self._keys_are_known)
