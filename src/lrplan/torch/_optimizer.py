@@ -20,6 +20,7 @@ from lrplan._schedules.phase import PHASES, is_ours
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints import loading, saving
 from lrplan.torch._combined import Combined
+from lrplan.torch._deepspeed.handover import expect_engines
 from lrplan.torch._muon.layouts import layouts_of
 from lrplan.torch._params.claims import Claim
 from lrplan.torch._params.names import entries_of, parts_of
@@ -80,6 +81,10 @@ class PlannedOptimizer(Optimizer, metaclass=abc.ABCMeta):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Let named parameters join the plan, which decides their settings."""
         _join(self._lrplan, param_group)
+
+    def __bool__(self) -> bool:
+        expect_engines()  # the first thing that an engine asks, if DeepSpeed was imported since
+        return True
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         stock = self._lrplan.stepper.stock
@@ -151,6 +156,7 @@ def govern(binding: TorchBinding) -> PlannedOptimizer:
     weakref.finalize(optimizer, _let_go, *ending).atexit = False
     binding.rewrite()
     binding.lookout.await_first_step(binding.count)
+    expect_engines()
     return optimizer  # type: ignore[no-any-return]
 
 

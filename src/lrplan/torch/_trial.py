@@ -8,6 +8,7 @@ import contextlib
 import copy
 import io
 import itertools
+import math
 import random
 import sys
 import warnings
@@ -67,6 +68,18 @@ def conduct_of(optimizer: Optimizer) -> Conduct:
     return Conduct(doubt=f"{type(failures[0]).__name__.strip('_')}: {failures[0]}"[:200])
 
 
+def works_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it was seen to move a matrix as it moves the same numbers in two flat pieces."""
+    for on_the_cpu in (False, True):  # a class made for offloading runs only there
+        with contextlib.suppress(Exception):  # whatever the class raises
+            trials = _Trials(optimizer, False, "plain", torch.float32)
+            whole = trials.moves_as([(4, 4)], on_the_cpu)
+            return bool(whole.any()) and not _differ(
+                whole, trials.moves_as([(4,), (12,)], on_the_cpu)
+            )
+    return False
+
+
 class _Inconclusive(Exception):
     """The class ran, so another setting would not help."""
 
@@ -119,6 +132,30 @@ class _Trials:
             prepares_closure=self._prepares_closure,
             reads=tuple(sorted(map(str, self._reads))),
         )
+
+    def moves_as(self, shapes: list[tuple[int, ...]], on_the_cpu: bool) -> Tensor:
+        """How the same 16 numbers in each group move, when held in tensors of these shapes."""
+        twin, samples = self._twin(len(self._optimizer.param_groups))
+        start = _noise(torch.empty(16, device="cpu" if on_the_cpu else samples[0].device), -1)
+
+        def cut(numbers: Tensor) -> list[Tensor]:
+            pieces = numbers.split([math.prod(shape) for shape in shapes])  # type: ignore[no-untyped-call]
+            return [piece.view(shape).clone() for piece, shape in zip(pieces, shapes, strict=True)]
+
+        for group in twin.param_groups:
+            group.update(params=list(map(nn.Parameter, cut(start))), lr=_RATE)
+        with _sealed(start.device):
+            for update in range(_MOST_UPDATES):
+                for group in twin.param_groups:
+                    for weight, grad in zip(
+                        group["params"], cut(_noise(start, update)), strict=True
+                    ):
+                        weight.grad = grad
+                self._step(twin)
+        ends = [
+            weight.detach().flatten() for group in twin.param_groups for weight in group["params"]
+        ]
+        return torch.cat(ends).view(-1, 16) - start
 
     def _obeys(self, factors: list[float], usual: list[Tensor], but_idle: bool = False) -> bool:
         """Whether just those tensors move otherwise whose rate is another."""

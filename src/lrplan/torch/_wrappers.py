@@ -26,8 +26,8 @@ def to_govern(optimizer: Any) -> Optimizer:
         raise PlanError(
             f"{kind} is a wrapper or an engine, or no torch optimizer; its updates would "
             "bypass the plan",
-            "Attach the plan to the optimizer itself, before anything wraps it. Engines that "
-            "replace the optimizer, such as DeepSpeed, cannot be used.",
+            "Attach the plan to the optimizer itself, before anything wraps it, and before "
+            "DeepSpeed takes it.",
         )
     if _saves(optimizer, held):
         return to_govern(held)

@@ -105,8 +105,7 @@ class ParamGroups:
         if [len(group["params"]) for group in groups] != list(map(len, self.names)):
             raise PlanError(
                 "the optimizer's groups were refilled or rebuilt behind the plan's back",
-                "Add parameters with add_param_group, with their names, or bind a new optimizer. "
-                "Flat buffers, as DeepSpeed puts in their place, cannot be used.",
+                "Add parameters with add_param_group, with their names, or bind a new optimizer.",
             )
         return groups
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from lrplan._errors import PlanError, quote
@@ -49,7 +49,12 @@ class NamedTensor:
     def param(self) -> Param:
         kind = "embedding" if "embedding" in self.kinds else self.kinds[0]
         frozen = not self.tensor.requires_grad and not self.frozen_by_plan()
-        return Param(self.names[0], self.tensor.shape, kind, self.names[1:], frozen)
+        return Param(self.names[0], shape_of(self.tensor), kind, self.names[1:], frozen)
+
+
+def shape_of(tensor: Tensor) -> Size:
+    """ZeRO 3 empties a tensor, and notes its shape."""
+    return Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def parts_of(model: Any) -> list[tuple[str, Any]]:
@@ -80,10 +85,10 @@ def entries_of(parts: Iterable[tuple[str, Any]]) -> dict[str, NamedTensor]:
                 continue
             entry.names.append(name)
             if holder is None:
-                entry.kinds.append(guess_kind(name, tensor.shape))
+                entry.kinds.append(guess_kind(name, shape_of(tensor)))
             else:
                 layer = _layer_of(holder, name.removeprefix(prefix), part)
-                entry.kinds.append(kind_in_layer(layer, name, tensor.shape))
+                entry.kinds.append(kind_in_layer(layer, name, shape_of(tensor)))
                 entry.holders.append((holder, attribute))
                 entry.layer = layer if entry.layer is None else entry.layer
     entries = {entry.names[0]: entry for entry in by_tensor.values()}
@@ -149,9 +154,9 @@ def _check(name: str, tensor: Tensor) -> None:
 
 
 def check_not_flattened(name: str, tensor: Tensor) -> None:
-    if any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id")):
+    if any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param")):
         raise PlanError(
-            f"{quote(name)} was flattened by FSDP1 or DeepSpeed, which hides its shape and its "
+            f"{quote(name)} was flattened by FSDP1, which hides its shape and its "
             "gradient from the plan",
             "Shard with FSDP2 (torch.distributed.fsdp.fully_shard), which keeps both.",
         )
