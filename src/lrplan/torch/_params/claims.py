@@ -58,6 +58,8 @@ class Claim:
         return {id(t) for t in tensors if own[id(t)] and not _weakest(t, asked)}
 
     def release(self) -> None:
+        if self not in _LIVE:  # a second time, it would lift the holds of plans bound since
+            return
         _LIVE.discard(self)
         for rival in self.rivals:
             rival.rivals.discard(self)
