@@ -27,11 +27,11 @@ from lrplan.torch._params.names import (
     Modules,
     NamedModel,
     NamedTensor,
-    describe,
     entries_of,
     parts_of,
 )
 from lrplan.torch._params.parts import SET_BY_THE_RUN
+from lrplan.torch._params.stages import Whole, describe_within
 from lrplan.torch._ranks import edits_of
 from lrplan.torch._several import combining
 from lrplan.torch._trial import Conduct, conduct_of
@@ -50,6 +50,7 @@ def attach(
     tokens_per_update: float | None = None,
     watch: bool = False,
     monitor: int | None = None,
+    whole: Whole | None = None,
 ) -> PlannedOptimizer:
     """Put your own optimizer under a plan. It is changed in place and returned.
 
@@ -69,6 +70,8 @@ def attach(
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
         monitor: Measure every so many updates, from update 0, for `run.stats()`.
+        whole: If `model` is a stage of a pipeline, the whole model: on the meta device, or as a
+            mapping of names to shapes. The run covers all of it, and the optimizer the stage.
 
     Raises:
         PlanError: If the plan has a mistake, or the optimizer cannot obey it. Nothing changes then.
@@ -89,6 +92,7 @@ def attach(
         units=units,
         watch=watch,
         monitor=monitor,
+        whole=whole,
     )
     if isinstance(optimizer, Sequence) and len(optimizer) == 1:
         [optimizer] = optimizer
@@ -110,6 +114,7 @@ def _bind(
     units: Units,
     watch: bool,
     monitor: int | None,
+    whole: Whole | None,
 ) -> PlannedOptimizer:
     own = OwnRates(optimizer, conduct.reads)
     defaults = own.plan_defaults()
@@ -117,12 +122,13 @@ def _bind(
     own.check(plan)
     edits, interval = edits_of(plan, watch), interval_of(monitor)
     parts = parts_of(model)
-    described, names = _describe(optimizer, entries_of(parts), own.peaks(plan))
+    described, names = _describe(optimizer, entries_of(parts), own.peaks(plan), whole)
     if given is not optimizer:
         described = replace(described, algorithm=type(given).__name__)
     controller = Controller.start(Request.of(plan, total, units), described)
     controller.set_step(_count(optimizer) if step is None else whole_step(step))
     groups = ParamGroups(optimizer, names, attached=True)
+    groups.is_stage = whole is not None
     groups.lists = _lists_of_names(optimizer, conduct)
     # Its LearningRateMonitor refuses names that repeat, as those of a split group would.
     in_lightning = is_called_by("lightning", "pytorch_lightning")
@@ -149,15 +155,18 @@ def _tried(optimizer: Optimizer) -> Conduct:
 
 
 def _describe(
-    optimizer: Optimizer, entries: dict[str, NamedTensor], peaks: list[float]
+    optimizer: Optimizer, entries: dict[str, NamedTensor], peaks: list[float], within: Whole | None
 ) -> tuple[Model, list[list[str]]]:
     """The parameters as this optimizer has them, and its groups' names. It changes nothing."""
-    groups, whole = optimizer.param_groups, describe(entries)
+    groups, whole = optimizer.param_groups, describe_within(entries, within)
     names = _names_in(groups, {id(entry.tensor): name for name, entry in entries.items()})
     home = {name: index for index, members in enumerate(names) for name in members}
     option_sets = _option_sets(optimizer)
     algorithms = [algorithm_of(member_for(optimizer, group)) for group in groups]
     several = isinstance(optimizer, Combined)
+    # Only other ranks know the groups of other stages. Here they are taken for the fastest one.
+    fastest = max(home.values(), key=lambda at: peaks[at] if peaks else 0)
+    home |= {param.name: fastest for param in whole.params if param.name not in entries}
     ours = home.keys() | {param.name for param in whole.params if param.frozen}
     return replace(
         whole,

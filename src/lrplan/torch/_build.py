@@ -12,7 +12,8 @@ from lrplan.torch._muon.layouts import layouts_of
 from lrplan.torch._optimizer import PlannedOptimizer, govern
 from lrplan.torch._options import Muon, build
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._params.names import Modules, NamedModel, describe, entries_of, parts_of
+from lrplan.torch._params.names import Modules, NamedModel, entries_of, parts_of
+from lrplan.torch._params.stages import Whole, describe_within
 from lrplan.torch._ranks import edits_of
 from lrplan.torch._trial import Conduct
 
@@ -27,6 +28,7 @@ def optimizer(
     tokens_per_update: float | None = None,
     watch: bool = False,
     monitor: int | None = None,
+    whole: Whole | None = None,
 ) -> PlannedOptimizer:
     """The plan's optimizer: an instance of the stock class, with a `.run` and no scheduler.
 
@@ -41,6 +43,8 @@ def optimizer(
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
         monitor: Measure every so many updates, from update 0, for `run.stats()`.
+        whole: If `model` is a stage of a pipeline, the whole model: on the meta device, or as a
+            mapping of names to shapes. The run covers all of it, and the optimizer the stage.
 
     Raises:
         PlanError: If the plan has a mistake, or does not fit the model.
@@ -54,12 +58,14 @@ def optimizer(
     edits, interval = edits_of(plan, watch), interval_of(monitor)
     parts = parts_of(model)
     entries = entries_of(parts)
-    described = describe(entries)
+    described = describe_within(entries, whole)
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
-    tensors = {p.name: entries[p.name].tensor for p in described.params if not p.frozen}
+    trained = (p.name for p in described.params if not p.frozen)
+    tensors = {name: entries[name].tensor for name in trained if name in entries}
     stock = _stock_for(controller.era, tensors)
     groups = ParamGroups(stock, [list(tensors)], attached=False)
+    groups.is_stage = whole is not None
     if any(isinstance(member, Muon) for member in members_of(stock)):
         groups.layouts = layouts_of(entries)
     binding = TorchBinding(run_for(controller), groups, Modules(parts), type(stock), Conduct())
@@ -71,7 +77,7 @@ def _stock_for(era: Era, tensors: dict[str, Tensor]) -> Optimizer:
     """One class if one algorithm serves all that train, and all that may be added later."""
     plan, weights = era.request.plan, list(tensors.values())
     named = [*era.optimizers.values()]
-    some_are_left_out = len(tensors) < len(era.model.params)
+    some_are_left_out = any(param.frozen for param in era.model.params)
     for rule in plan.rules:
         if rule.optimizer and (rule.optional or some_are_left_out):
             named.append(rule.optimizer._over(plan.optimizer))

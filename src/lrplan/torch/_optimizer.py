@@ -76,6 +76,7 @@ class PlannedOptimizer(Optimizer, metaclass=abc.ABCMeta):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take moments and progress from the checkpoint, by name, and rates from the plan."""
+        self._lrplan.follow_model()
         loading.load(self._lrplan.checkpointer, self.run, state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

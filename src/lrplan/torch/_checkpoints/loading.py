@@ -53,6 +53,7 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
         for name, state in states.items()
         if is_real(state)
     }
+    held = set(itertools.chain(*loader.groups.names))  # in a pipeline, only this stage's
     lost, shapes = "", {}
     if record is None:
         change = stock.take_over(controller, loader.groups, groups, names, moments)
@@ -63,7 +64,7 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
             for name in () if NAMES_KEY in saved else record["stateless"]:
                 moments.pop(name, None)
             change = controller.resumed(past)
-            lost = _lost(past.era, change, record, moments)
+            lost = _lost(past.era, change, record, moments, held)
             shapes = {change.owner(param.name): param.shape for param in past.era.model.params}
         elif NAMES_KEY in saved:
             raise damaged(f"its moments are of update {count:,}, its plan of {past.step:,}")
@@ -73,7 +74,9 @@ def load(loader: Checkpointer, run: Run, saved: Any) -> None:
                 f"earlier adjustments and restarts are lost. {_LOAD_OPTIONS}"
             )
             change = Change(controller.started_at(count, {}).timeline, warning)
-    moments = {owner: moments[name] for name in moments if (owner := change.owner(name))}
+    moments = {
+        owner: moments[name] for name in moments if (owner := change.owner(name) or "") in held
+    }
     _check_fit(loader, change.timeline.era, moments, shapes)
     check_forms(saved, record["running"] if record else ())
     in_groups = running.restored(loader, groups, names, record, change)
@@ -185,11 +188,12 @@ def _is_stock_in_disguise(
     return other_rates or any(map(placeholders.was_filled, states.values()))
 
 
-def _lost(past: Era, change: Change, record: Any, moments: Any) -> str:
+def _lost(past: Era, change: Change, record: Any, moments: Any, held: set[str]) -> str:
     """Refuse a load that lacks moments which the run had and needs. Report those it can spare."""
     stateless, arrived = set(record["stateless"]), set(map(change.owner, moments))
     had = (p.name for p in past.model.params if not p.frozen and p.name not in stateless)
-    missing = [name for name in map(change.owner, had) if name and name not in arrived]
+    unfed = held - arrived
+    missing = [name for name in map(change.owner, had) if name and name in unfed]
     if needed := [name for name in missing if change.timeline.era.group_of(name).ever_trains]:
         raise PlanError(f"the saved moments of {some(needed)} did not arrive", _LOAD_OPTIONS)
     return f"the moments of {some(missing)}, which is frozen, were not loaded" if missing else ""

@@ -56,6 +56,7 @@ class ParamGroups:
         self.lists: set[str] = set()  # keys under which groups list a name for each tensor
         self.edited: set[str] = set()  # options that the user has written since binding
         self.unique_names = False  # even where the user's would repeat
+        self.is_stage = False  # of a pipeline, so that the run covers more than the optimizer
         self.left_out: list[str] = []  # what the user froze is in no group
         self.joining: dict[str, Tensor] = {}  # while add_param_group runs
         self.layouts: dict[str, Layout] = {}  # for Muon
@@ -82,12 +83,14 @@ class ParamGroups:
     def pickled(self) -> dict[str, Any]:
         kept = {key: getattr(self, key) for key in self._PICKLED}
         layouts = {name: (*each.axes, each.groups) for name, each in self.layouts.items()}
+        kept["is_stage"] = self.is_stage
         return {**kept, "parts": [vars(part) for part in self.parts], "layouts": layouts}
 
     def unpickle(self, data: dict[str, Any], era: Era) -> None:
         if "groups" in data:
             kept = data["groups"]
             vars(self).update({key: kept[key] for key in self._PICKLED})
+            self.is_stage = kept.get("is_stage", False)
             if isinstance(kept["built"], int):  # before there could be several
                 self.built = [None] * kept["built"]
             self.parts = [Part(**part) for part in kept["parts"]]
@@ -156,7 +159,7 @@ class ParamGroups:
     def shares(self, era: Era) -> dict[int, list[Share]]:
         """How the groups would be arranged in this era."""
         self.notice_edits()
-        return shares_for(era, self._live(), self.parts, self.names, self.lists)
+        return shares_for(era, self._live(), self.parts, self.names, self.lists, self.joining)
 
     def arrange(self, era: Era, step: int) -> bool:
         """Regroup if need be, and say so."""

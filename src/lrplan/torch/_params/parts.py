@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,7 +44,12 @@ Share = tuple[int, list[str]]  # the index of a present group, and the names tha
 
 
 def shares_for(
-    era: Era, groups: list[ParamGroup], parts: list[Part], names: list[list[str]], lists: set[str]
+    era: Era,
+    groups: list[ParamGroup],
+    parts: list[Part],
+    names: list[list[str]],
+    lists: set[str],
+    joining: Container[str],
 ) -> dict[int, list[Share]]:
     """For each of the era's groups that the optimizer holds, the parts that it falls into.
 
@@ -68,6 +73,8 @@ def shares_for(
         by_origin: dict[int, list[Share]] = {}
         share_of: dict[int, Share] = {}
         for name in planned.names:
+            if name not in home and name not in joining:  # it lies in another stage of a pipeline
+                continue
             source = home.get(name, for_newcomers)
             if source not in share_of:
                 kin = by_origin.setdefault(parts[source].origin, [])
