@@ -38,7 +38,8 @@ def by_batch(plan: Plan, units: Units, algorithm: str) -> float | None:
     for unit in BATCH_UNITS:
         if plan.tuned_at and (tuned := getattr(plan.tuned_at, unit)):
             if not (size := getattr(units, unit)):
-                fix = f"Pass {unit}= beside the plan, over all ranks and accumulation."
+                fix = f"Pass {unit}= beside the plan, over all ranks and accumulation"
+                fix += f" (on the command line, --{unit.replace('_', '-')})."
                 raise PlanError("needs the run's own batch", fix, ("tuned_at", unit))
             is_linear = any(name in algorithm.lower() for name in ("sgd", "lars"))
             usual = 1.0 if is_linear else 0.5

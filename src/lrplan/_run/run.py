@@ -373,7 +373,7 @@ class Run:
     def __rich__(self) -> Any:
         from lrplan._display.table import Table  # rich is loaded only to draw
 
-        return Table(*self._era_at(None))
+        return Table(*self._era_at(None), self.stats())
 
     def __str__(self) -> str:
         return str(self.__rich__())
