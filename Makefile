@@ -5,7 +5,7 @@ PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 OLDEST = .venv-oldest/bin
 
-.PHONY: demo test test-oldest test-peers lint wheel benchmarks pictures
+.PHONY: demo test test-oldest test-peers lint wheel docs benchmarks pictures
 
 demo: .venv/for-demo
 	$(BIN)/python examples/finetune.py
@@ -31,6 +31,9 @@ lint: .venv/for-tests
 
 wheel: .venv/for-tests
 	bash .ci/try-the-wheel
+
+docs: .venv/for-tests
+	KERAS_BACKEND=jax $(BIN)/mkdocs build
 
 benchmarks: .venv-benchmarks/ready
 	.venv-benchmarks/bin/python benchmarks/run.py $(ONLY)

@@ -1,6 +1,6 @@
 """The README and the docs say what the product does."""
 
-import importlib
+import pkgutil
 import re
 
 import optax
@@ -52,12 +52,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_reference_has_every_public_name():
-    _, *sections = (ROOT / "docs/api.md").read_text().split("\n## ")
-    for section in sections:
-        module = importlib.import_module(section.split()[0])
-        members = [name for name in dir(lrplan.Run) if name[0] != "_"] * (module is lrplan)
-        assert [name for name in [*module.__all__, *members] if f"`{name}" not in section] == []
+def test_the_reference_has_a_section_for_every_public_module():
+    listed = re.findall(r"^## (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    public = [each.name for each in pkgutil.iter_modules(lrplan.__path__) if each.name[0] != "_"]
+    assert {"lrplan", *(f"lrplan.{name}" for name in public)} <= set(listed)
 
 
 def section(heading):

@@ -29,6 +29,7 @@ JOBS = [
     "muon_jobs.ddp_and_fsdp2_equal_one_process_and_resume",
     "muon_jobs.each_matrix_is_orthogonalised_whole_and_on_one_rank",
     "muon_jobs.trainer_resumes_under_ddp",
+    "monitor_jobs.figures_are_of_whole_tensors",
     "trainer_jobs.accelerate_counts_each_update_once",
     "trainer_jobs.accelerate_with_fsdp2_resumes_before_a_thaw",
     "trainer_jobs.trainer_resumes_exactly",

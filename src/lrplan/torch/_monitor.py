@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lrplan._run import Controller, Sums
 from lrplan.torch._params.groups import ParamGroups
-from lrplan.torch._ranks import is_sharded, local
+from lrplan.torch._ranks import is_sharded, local, served_by
 
 # Elements. On the CPU a piece stays in the cache, and float32 counts up to 2^24 exactly.
 _CPU_PIECE, _PIECE = 2**20, 2**24
@@ -146,15 +146,16 @@ def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
         table = torch.zeros(5 * len(names), dtype=torch.float64)
         table.index_add_(0, torch.tensor(places), torch.stack(values).cpu().double())
         if layout:
-            table = _over_shards(table.to(device), *layout)
+            table = _over_shards(table, device, *layout)
         for name, row in zip(names, table.view(-1, 5).tolist(), strict=True):
             half = every[name].weight.dtype in (torch.float16, torch.bfloat16)
             sums[name] = Sums._make([*row, half])
     return sums
 
 
-def _over_shards(table: Tensor, mesh: Any, placements: Any) -> Tensor:
+def _over_shards(table: Tensor, device: torch.device, mesh: Any, placements: Any) -> Tensor:
     for dimension, placement in enumerate(placements):
-        if not placement.is_replicate():
-            torch.distributed.all_reduce(table, group=mesh.get_group(dimension))
+        if not placement.is_replicate() and mesh.get_coordinate() is not None:
+            table = table.to(served_by(group := mesh.get_group(dimension), device))
+            torch.distributed.all_reduce(table, group=group)
     return table
