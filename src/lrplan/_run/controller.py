@@ -15,6 +15,7 @@ from lrplan._history.plateau import cut
 from lrplan._history.takeover import first_era
 from lrplan._history.timeline import Change, Timeline
 from lrplan._parameters.param import Model
+from lrplan._parameters.ranges import check_ranges
 from lrplan._plan.files import PlanFile
 from lrplan._plan.options import OnLoad, Plateau
 from lrplan._plan.plan import load_with
@@ -39,6 +40,9 @@ class Controller:
     @classmethod
     def start(cls, request: Request, model: Model, step: int = 0) -> Controller:
         era = first_era(request, model)
+        if (decay := request.plan.layer_decay) and decay.layers:
+            with request.plan._located():
+                check_ranges(model.whole(), decay.layers)
         warn_of_idle_settings(era)
         return cls(Timeline([era], request, step, on_load=request.plan.on_load))
 

@@ -20,6 +20,7 @@ from lrplan.torch._obedience import check_obeys, check_rates, steps_across
 from lrplan.torch._params.freezing import Freezer
 from lrplan.torch._params.groups import ParamGroups
 from lrplan.torch._params.names import Modules
+from lrplan.torch._params.stages import check_is_no_stage
 from lrplan.torch._params.tensors import TensorWatch
 from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_of_some_ranks, mean_over_ranks
 from lrplan.torch._step.devices import follow_replacements, refuse_capture
@@ -86,7 +87,12 @@ class TorchBinding(Binding):
     def check(self, era: Era) -> None:
         check_plan_suits(self.stepper.stock, self.groups, era)
         check_obeys(self.conduct, self.groups, era)
+        self._check_model(era)
+
+    def _check_model(self, era: Era) -> None:
         self.freezer.check(era)
+        if not self.groups.is_stage:
+            check_is_no_stage(self.freezer.modules, era)
 
     def check_adjustment(self, era: Era, factors: Mapping[int, float]) -> None:
         check_rates(self.conduct, self.groups, era, steps_across(era), factors)
@@ -201,7 +207,7 @@ class TorchBinding(Binding):
                 return self._prepare(has_closure)
             check_not_under_deepspeed()
             self._tensors.check_none_is_flattened()
-            self.freezer.check(era)
+            self._check_model(era)
             self._inspected, self.lookout.due = True, 0
         if self.lookout.due <= 0:
             self.lookout.look(era, step, has_gradients)
@@ -269,7 +275,7 @@ class TorchBinding(Binding):
         if self.controller.step == self._began:
             return
         self.lookout.note_update()
-        self._rank_check.after_update(self.controller)
+        self._rank_check.after_update(self.controller, self.groups.is_stage)
         if self.edits and (text := self.edits.after_update()) is not None:
             watcher = self.edits.watcher
             if text != watcher.handled:
