@@ -9,12 +9,15 @@ from lrplan._errors import PlanError
 from lrplan._history.timeline import Timeline
 
 
-def pack(timeline: Timeline) -> bytes:
-    """The size depends on the number of parameters alone. Old history makes room if it must."""
+def pack(timeline: Timeline, spare: int = 0) -> bytes:
+    """The size depends on the number of parameters alone. Old history makes room if it must.
+
+    At least the last `spare` bytes are zeros, which `unpack` does not read.
+    """
     size = 65_536 + 64 * len(timeline.era.model.params)
-    if len(data := _compressed(timeline)) > size:
+    if len(data := _compressed(timeline)) > size - spare:
         timeline = copy.deepcopy(timeline)
-        while len(data := _compressed(timeline)) > size:
+        while len(data := _compressed(timeline)) > size - spare:
             if not timeline.forget_more():
                 raise PlanError(
                     f"the plan does not fit {size:,} bytes, compressed", "Use fewer rules."
