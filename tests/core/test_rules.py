@@ -237,3 +237,8 @@ def test_kinds_from_name_and_shape(name, shape, kind):
 def test_parameters_need_names_and_shapes(params):
     with refused():
         Run({"lr": 1}, params)
+
+
+@pytest.mark.parametrize("leaf", ["lora_a", "lora_b", "lora_kernel_b"])
+def test_the_second_matrix_of_lora_is_no_bias(leaf):
+    assert lrplan.Param(f"dense.{leaf}", (2, 8)).kind == "matrix"

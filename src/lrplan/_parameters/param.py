@@ -127,7 +127,8 @@ def _guess_kind(owner: str, leaf: str, dimensions: int) -> str:
     owner, leaf = " ".join(words(owner)), " ".join(words(leaf))
     if dimensions <= 1 and (_NORM.search(owner) or _NORM.search(leaf)):
         return "norm"
-    if _BIAS.search(leaf) and "table" not in leaf:
+    is_lora_b = dimensions > 1 and "lora" in leaf
+    if _BIAS.search(leaf) and "table" not in leaf and not is_lora_b:
         return "bias"
     if leaf in _PLAIN_LEAVES:
         is_table = dimensions == 2 and leaf != "kernel" and _names_a_table(owner)
