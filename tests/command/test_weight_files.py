@@ -138,6 +138,12 @@ def test_a_subclass_keeps_its_head_or_it_is_said_to_be_missing():
     assert "no Scorer, so this is a bare LlamaModel" in read("saved")[1]
 
 
-def test_nothing_is_said_of_a_class_that_transformers_has():
-    (model := transformers.LlamaForCausalLM(LLAMA)).save_pretrained("saved")
-    assert read("saved") == (dict.fromkeys(model.state_dict(), False), "")
+@pytest.mark.parametrize(
+    "name",
+    ["LlamaForCausalLM", "MixtralForCausalLM", "ViTModel", "CLIPTextModel", "BertForMaskedLM"],
+)
+def test_nothing_is_said_of_a_class_that_transformers_has_though_it_renames_weights(name):
+    kind = getattr(transformers, name)
+    (model := kind(kind.config_class(num_hidden_layers=1, **SIZES))).save_pretrained("saved")
+    for source in ("saved", "saved/config.json"):
+        assert read(source) == (dict.fromkeys(dict(model.named_parameters()), False), "")

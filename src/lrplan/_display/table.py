@@ -8,13 +8,15 @@ import functools
 import html
 import io
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
+from lrplan._display import measured
 from lrplan._display.applied import resolutions
+from lrplan._display.cells import COLUMN_WIDTH, heading, indented, number, row, size_text
 from lrplan._errors import printable
 from lrplan._parameters.names import compact, shared_prefix, summary
 from lrplan._parameters.param import size_of
@@ -27,54 +29,28 @@ _MOST_DEPTHS = 16  # of a deeper stack, only both ends are listed
 _ENDS = 4
 _MOST_TIES = 2  # more are summed up in one line
 _COLUMNS = ("size", "peak", "lr now", "decay")
-_FIGURES = {
-    "weight_rms": "weights",
-    "grad_rms": "gradient",
-    "update_rms": "update",
-    "update_ratio": "ratio",
-}
-_COLUMN_WIDTH = 9
-_INDENT = "    "
 
 
 @dataclass(frozen=True)
 class Table:
     era: Era
     step: int
-    stats: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # of `Run.stats`
+    stats: measured.Stats
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        width = max(min(options.max_width, 100), _COLUMN_WIDTH * len(self._columns))
+        width = max(min(options.max_width, 100), COLUMN_WIDTH * len(self._columns))
         yield Text(self._title(), style="bold")
         if len(self._optimizers) == 1 and self.era.optimizer._written():
-            yield from _indented(min(self._optimizers), width, "dim")
+            yield from indented(min(self._optimizers), width, "dim")
         if tuned_at := self.era.request.plan.tuned_at:
-            yield from _indented(f"tuned at {flow(tuned_at)}", width, "dim")
-        yield _line(Text("group"), self._columns, width)
-        yield Text("-" * width, style="dim")
-        for number, block in enumerate(self._blocks()):
-            if number:
+            yield from indented(f"tuned at {flow(tuned_at)}", width, "dim")
+        yield from heading(self._columns, width)
+        for place, block in enumerate(self._blocks()):
+            if place:
                 yield Text("")
             yield from self._block(block, width)
         if self.stats:
-            yield from self._measured(max(width, _COLUMN_WIDTH * (len(_FIGURES) + 1)))
-
-    def _measured(self, width: int) -> Iterator[Text]:
-        step = next(iter(self.stats.values()))["step"]
-        yield Text(f"\nmeasured at update {step:,.0f}", style="bold")
-        yield _line(Text("group"), (*_FIGURES.values(), "stalled"), width)
-        yield Text("-" * width, style="dim")
-        # Of a deep model, the groups that are most likely to be wrong.
-        training = {label: figures for label, figures in self.stats.items() if figures["lr"]}
-        ranked = sorted(training, key=lambda label: training[label].get("update_ratio", 0))
-        hidden = set(ranked[_MOST_DEPTHS:-_MOST_DEPTHS])
-        for label, figures in (training or self.stats).items():
-            if label not in hidden:
-                cells = [_number(figures[key]) if key in figures else "-" for key in _FIGURES]
-                stalled = f"{figures['stalled']:.0%}"
-                yield _line(Text(printable(label), style="bold"), (*cells, stalled), width)
-        if hidden:
-            yield Text(f"... and {len(hidden):,} groups whose ratios lie between", style="dim")
+            yield from measured.lines(self.stats, width)
 
     def __str__(self) -> str:
         stream = io.StringIO()
@@ -108,7 +84,7 @@ class Table:
         title = f"{' and '.join(sorted(algorithms))} at update {self.step:,}{of}"
         trained = size_of(p for p in params if not era.group_of(p.name).frozen(self.step))
         if size := size_of(params):
-            title += f": training {_size(trained)} of {_size(size)} weights"
+            title += f": training {size_text(trained)} of {size_text(size)} weights"
         return printable(title)
 
     def _blocks(self) -> list[list[int]]:
@@ -137,13 +113,13 @@ class Table:
                 yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
         names = [name for index in sorted(block) for name in self.era.groups[index].names]
         for line in compact(names, 8 if len(block) > 1 else 4):
-            yield from _indented(line, width, "cyan")
+            yield from indented(line, width, "cyan")
         for line in self._ties(names):
-            yield from _indented(line, width, "cyan")
+            yield from indented(line, width, "cyan")
         group = self.era.groups[block[0]]
         if len(self._optimizers) > 1 and not group.user_frozen:
-            yield from _indented(self._optimizer(group), width, "")
-        yield from _indented("; ".join(self._reasons(block[0], names)), width, "dim")
+            yield from indented(self._optimizer(group), width, "")
+        yield from indented("; ".join(self._reasons(block[0], names)), width, "dim")
 
     def _ties(self, names: list[str]) -> Iterator[str]:
         tied = [param for param in map(self.era.model.by_name.__getitem__, names) if param.aliases]
@@ -157,19 +133,19 @@ class Table:
         era, group = self.era, self.era.groups[index]
         label = Text(printable(group.label), style="bold")
         place = printable(".".join(shared_prefix(group.names).split(".")[-2:]))
-        if with_place and len(label) + len(place) + 2 < width - _COLUMN_WIDTH * len(self._columns):
+        if with_place and len(label) + len(place) + 2 < width - COLUMN_WIDTH * len(self._columns):
             label = Text.assemble(label, (f"  {place}", "cyan"))
         size = size_of(map(era.model.by_name.__getitem__, group.names))
-        cells = [_size(size) if size else "-", "-", "frozen", "-"]
+        cells = [size_text(size) if size else "-", "-", "frozen", "-"]
         if group.ever_trains:
             # Under a schedule of absolute rates, the peak is a multiplier.
             times = "" if isinstance(era.request.plan.lr, float) else "x"
-            cells[1] = times + _number(group.peak)
-            cells[3] = _number(era.decay(index, max(self.step, _thaw(group))))
+            cells[1] = times + number(group.peak)
+            cells[3] = number(era.decay(index, max(self.step, _thaw(group))))
         if not group.frozen(self.step):
-            cells[2] = _number(era.rate(index, self.step))
+            cells[2] = number(era.rate(index, self.step))
         cells.append(f"{_thaw(group):,}" if _thaw(group) else "-")
-        return _line(label, tuple(cells[: len(self._columns)]), width)
+        return row(label, tuple(cells[: len(self._columns)]), width)
 
     def _reasons(self, index: int, names: list[str]) -> list[str]:
         group = self.era.groups[index]
@@ -231,38 +207,3 @@ def _carried(resolution: Resolution) -> Iterator[str]:
 def _thaw(group: Group) -> int:
     """The update at which it thaws, or 0 if it never does."""
     return next((turn for turn in group.turns if not group.frozen(turn)), 0)
-
-
-def _indented(line: str, width: int, style: str) -> Iterator[Text]:
-    return (Text(_INDENT + part, style=style) for part in _broken(line, width - len(_INDENT)))
-
-
-def _line(label: Text, cells: tuple[str, ...], width: int) -> Text:
-    numbers = "".join(f" {cell}".rjust(_COLUMN_WIDTH) for cell in cells)
-    gap = width - len(numbers) - label.cell_len
-    return Text.assemble(
-        label, " " * gap if gap >= 0 else "\n" + " " * (width - len(numbers)), numbers
-    )
-
-
-def _broken(line: str, width: int) -> Iterator[str]:
-    """A long line in parts, each ending after a dot, a comma or a space where it can."""
-    while len(line) > width:
-        cut = max(line.rfind(mark, width // 2, width) for mark in "., ") + 1 or width
-        yield line[:cut].rstrip()
-        line = "  " + line[cut:]
-    yield line
-
-
-def _number(value: float) -> str:
-    if not 0 < value < 0.01:
-        return f"{value:.3g}"
-    mantissa, depth = f"{value:.2e}".split("e")
-    return f"{mantissa.rstrip('0').rstrip('.')}e{int(depth)}"
-
-
-def _size(count: int) -> str:
-    for unit, size in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
-        if count >= size:
-            return f"{count / size:.1f}{unit}"
-    return str(count)

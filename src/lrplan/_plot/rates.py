@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lrplan._display.applied import resolutions
+from lrplan._display.measured import Stats
 from lrplan._display.sampling import last_step, sample, steps_to_draw
 from lrplan._errors import require
 from lrplan._parameters.names import summary
@@ -25,7 +26,7 @@ class _Drawn(NamedTuple):
     rates: Any  # rows by steps, with NaN where frozen
 
 
-def draw(runs: Sequence[tuple[str, Timeline, ratios.Stats]], path: Destination) -> Any:
+def draw(runs: Sequence[tuple[str, Timeline, Stats]], path: Destination) -> Any:
     """Below them, each run that has been measured gets the picture of its update ratios."""
     require("matplotlib", extra="plot")
     drawn = [_sampled(title, timeline) for title, timeline, _ in runs]

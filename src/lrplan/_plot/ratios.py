@@ -1,13 +1,11 @@
 """The picture of a measured update: how far each layer moved, for its size."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from lrplan._display.measured import Stats
 from lrplan._parameters.param import KINDS, natural_order
 from lrplan._plot.figure import label_rows, literal
 from lrplan._run import Timeline
-
-Stats = Mapping[str, Mapping[str, float]]  # by parameter
 
 
 def layers(timeline: Timeline, stats: Stats) -> dict[str, int]:

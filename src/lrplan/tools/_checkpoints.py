@@ -1,5 +1,6 @@
 """What a checkpoint was doing."""
 
+import contextlib
 import json
 import os
 import re
@@ -84,6 +85,11 @@ def _in_folder(folder: Path, levels: int) -> list[Checkpoint]:
         if (levels if entry.is_dir() else entry.suffix in _ENDINGS)
         and not re.search(r"^\.|\btmp\b", entry.name)  # hidden, or still being written
     ]
+    if ranks := [entry for entry in entries if entry.name.endswith("_model_states.pt")]:
+        # Each of DeepSpeed's ranks saves the run there, and a part of the optimizer beside it.
+        with contextlib.suppress(_NoState):
+            return all_in(ranks[0])
+        entries = [entry for entry in entries if entry.name.endswith("_optim_states.pt")][:1]
     named = [entry for entry in entries if entry.name.startswith("optimizer")]
     series = defaultdict(list)
     for entry in named or entries:

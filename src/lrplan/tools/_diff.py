@@ -129,9 +129,12 @@ def diff(
     taken = [] if total or new.plan.total or not new.total else [f"total {new.total}"]
     taken += [f"{k} {v:g}" for k, v in new.units._written().items() if k not in sizes._written()]
     taken += ["the parameters"] if model is None else []
-    if not taken:
+    if other:
+        said = f"Taken from the second: {', '.join(['the plan', *taken])}; not its adjustments."
+    elif taken:
+        said = f"Taken from the checkpoint: {', '.join(taken)}."
+    else:
         return difference
-    said = f"Taken from the {'second' if other else 'checkpoint'}: {', '.join(taken)}."
     return replace(difference, remark=f"{difference.remark}\n{said}")
 
 

@@ -2,14 +2,14 @@
 
 import importlib
 import importlib.util
-from collections.abc import Collection
 from typing import Any
 
 from lrplan._errors import PlanError, quote, require, some, warn
+from lrplan.tools._weights import State, size_of
 
 
-def from_config(name: str, saved: Collection[str] = ()) -> Any:
-    """The model; or None if the weights, whose names are `saved`, tell more than its config."""
+def from_config(name: str, saved: State) -> Any:
+    """The model; or None if the weights that were `saved` with it tell more than its config."""
     if _is_in_timm(name):
         return _of_timm(name.removeprefix("timm/"))
     require("torch", extra="transformers")
@@ -50,9 +50,12 @@ def from_config(name: str, saved: Collection[str] = ()) -> Any:
     return model
 
 
-def _lacking(model: Any, saved: Collection[str]) -> list[str]:
-    """Only the outermost modules are compared, as Transformers renames others as it loads."""
-    known = {segment for name in model.state_dict() for segment in name.split(".")}
+def _lacking(model: Any, saved: State) -> list[str]:
+    """Transformers renames and fuses as it loads, so names count only if weights are missing."""
+    state = model.state_dict(keep_vars=True)
+    if size_of(saved) <= size_of({id(tensor): tensor for tensor in state.values()}):
+        return []
+    known = {segment for name in state for segment in name.split(".")}
     return sorted({name.partition(".")[0] for name in saved} - known - {model.base_model_prefix})
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lrplan._errors import PlanError, require
+from lrplan._errors import PlanError, require, warn
 from lrplan._parameters.param import Model
 from lrplan.tools import _hub, _weights
 from lrplan.tools._files import is_one_store, reading
@@ -32,6 +32,8 @@ def built(source: Any, keys: Keys) -> Any:
     text, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir() and not is_one_store(path):
         return _of_folder(path, keys)
+    if path.name == "config.json" and path.exists():
+        return _of_folder(path.parent, keys)
     if path.suffix in (".keras", ".h5"):
         return _of_keras(path)
     if not path.exists() and _FACTORY.fullmatch(text):
@@ -42,7 +44,7 @@ def built(source: Any, keys: Keys) -> Any:
         or not _HUB_NAME.fullmatch(text)
     ):
         return _weights.described(_weights.state_in(path, keys))
-    return _hub.from_config(text)
+    return _hub.from_config(text, {})
 
 
 def _of_object(model: Any) -> Model:
@@ -97,6 +99,8 @@ def _of_folder(folder: Path, keys: Keys) -> Any:
         state = {}  # as in a clone without its large files, where the config is enough
     if not state and not config.exists():
         raise PlanError(f"{folder}: holds no config.json and no weights", "Name the model's file.")
+    if not can_build and (folder / "adapter_config.json").exists():
+        warn(f"{folder}: holds only a PEFT adapter, whose weights are saved without its name")
     model = _hub.from_config(str(folder), state) if can_build or not state else None
     return _weights.described(state) if model is None else model
 

@@ -59,17 +59,19 @@ def torch_pickle(source: Path | io.BytesIO, place: Path) -> tuple[Any, list[str]
     """What `torch.save` wrote, and the names of the classes whose objects were left out."""
     torch = _safe_torch(place)
     is_zip = zipfile.is_zipfile(source)
-    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(_start(source)) if is_zip else []
+    foreign: list[str] = []
     options = {"map_location": "cpu", "mmap": is_zip and isinstance(source, Path)}
     try:
+        if is_zip:
+            foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(_start(source)))
         with torch.serialization.safe_globals([(_LeftOut, name) for name in foreign]):
-            return torch.load(_start(source), weights_only=True, **options), sorted(foreign)
+            return torch.load(_start(source), weights_only=True, **options), foreign
     except Exception as error:
         if not foreign and not isinstance(error, pickle.UnpicklingError):
             raise
         raise PlanError(
-            f"{place}: {needs_code(sorted(foreign))}",
-            "Save state dicts and plain values, not whole objects.",
+            f"{place}: {needs_code(foreign)}",
+            "Save state dicts and plain values, not whole objects, in the default pickle protocol.",
         ) from error
 
 

@@ -37,7 +37,7 @@ class Checkpoint:
 def states_in(tree: Any, path: Path, trainer_step: Any = None) -> Iterator[Checkpoint]:
     if isinstance(tree, Mapping):
         trainer_step = tree.get("global_step", trainer_step)
-    for key, node in nested(tree, is_torch_optimizer):
+    for key, node in nested(tree, _is_whole):
         if isinstance(node.get("format"), str) and node["format"] == "lrplan":
             yield _of_run(key, restore(node))
         elif is_torch_optimizer(node):
@@ -46,6 +46,11 @@ def states_in(tree: Any, path: Path, trainer_step: Any = None) -> Iterator[Check
             yield _of_run(key, timeline)
         elif stock := _of_keras(key, node, path) or _of_paddle(key, node, path):
             yield stock
+
+
+def _is_whole(node: Node) -> bool:
+    """Or an engine's checkpoint with the run, in which all else belongs to that run."""
+    return is_torch_optimizer(node) or bool(_record(node))
 
 
 def is_torch_optimizer(node: Node) -> bool:
@@ -63,12 +68,15 @@ def _of_run(key: str, timeline: Timeline) -> Checkpoint:
     return Checkpoint(key, run.step, run.rates(), run)
 
 
-def _recorded(node: Node) -> Timeline | None:
-    """The run that a torch group, a Keras optimizer or a Paddle optimizer holds as text."""
+def _record(node: Node) -> str:
+    """The text that a torch group, a DeepSpeed engine, or Keras's or Paddle's optimizer saves."""
     text: Any = node.get(RUN_KEY)
     text = text.tobytes().decode() if hasattr(text, "tobytes") else text
-    is_record = isinstance(text, str) and text.startswith("{")
-    return restore(json.loads(text)["run"]) if is_record else None
+    return text if isinstance(text, str) and text.startswith("{") else ""
+
+
+def _recorded(node: Node) -> Timeline | None:
+    return restore(json.loads(text)["run"]) if (text := _record(node)) else None
 
 
 def _packed(node: Node, path: Path) -> Timeline | None:

@@ -79,14 +79,14 @@ def _state_dict(file: Path, keys: Keys) -> State:
         for key, node in nested(tree, is_torch_optimizer):
             state = {name: value for name, value in node.items() if _stored(value)}
             is_named = all(isinstance(name, str) and name != RUN_KEY for name in node)
-            if is_named and 2 * len(state) >= len(node) and _size(state):
+            if is_named and 2 * len(state) >= len(node) and size_of(state):
                 candidates[key] = state
     if not candidates and file.suffix == ".safetensors":
         return dict(tree)  # a shard may hold only integers
     if not candidates:
         fix = f"Name a file with the model's weights, or use package.module:factory. {gaps}"
         raise PlanError(f"{file}: holds no model's state_dict", fix.strip())
-    return candidates[_pick({key: _size(state) for key, state in candidates.items()}, file, keys)]
+    return candidates[_pick({key: size_of(state) for key, state in candidates.items()}, file, keys)]
 
 
 def _pick(sizes: dict[str, int], source: Path, keys: Keys) -> str:
@@ -117,7 +117,7 @@ def _stored(value: Any) -> Stored | None:
     return value if isinstance(value, Stored) else None
 
 
-def _size(state: State) -> int:
+def size_of(state: Mapping[Any, Any]) -> int:
     tensors = filter(None, map(_stored, state.values()))
     return sum(math.prod(each.shape) or 1 for each in tensors if each.is_real)
 
