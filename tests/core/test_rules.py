@@ -241,4 +241,4 @@ def test_parameters_need_names_and_shapes(params):
 
 @pytest.mark.parametrize("leaf", ["lora_a", "lora_b", "lora_kernel_b"])
 def test_the_second_matrix_of_lora_is_no_bias(leaf):
-    assert lrplan.Param(f"dense.{leaf}", (2, 8)).kind == "matrix"
+    assert Param(f"dense.{leaf}", (2, 8)).kind == "matrix"
