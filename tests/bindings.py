@@ -22,19 +22,19 @@ class InPlace:
     def adjust(self, act):
         act(self.run)
 
-    def change(self, plan):
-        self.run.change(plan)
+    def change(self, plan, **units):
+        self.run.change(plan, **units)
 
 
 class Torch(InPlace):
-    def __init__(self, plan, weights, total=None):
+    def __init__(self, plan, weights, total=None, **keywords):
         import torch
 
         import lrplan.torch
 
         self.torch = torch
         self.params = {name: torch.nn.Parameter(torch.tensor(w)) for name, w in weights.items()}
-        self.optimizer = lrplan.torch.optimizer(self.params, plan, total)
+        self.optimizer = lrplan.torch.optimizer(self.params, plan, total, **keywords)
 
     def update(self, grads):
         for name, grad in grads.items():
@@ -53,18 +53,19 @@ class Torch(InPlace):
 
 
 class Optax:
-    def __init__(self, plan, weights, total=None):
+    def __init__(self, plan, weights, total=None, **keywords):
         import jax
 
         import lrplan.optax
 
         self.jax, self.binding, self.total = jax, lrplan.optax, total
+        self.keywords = keywords
         self.params = jax.tree.map(jax.numpy.asarray, dict(weights))
         self._build(plan)
         self.state = self.tx.init(self.params)
 
     def _build(self, plan):
-        self.tx = self.binding.optimizer(plan, self.total)
+        self.tx = self.binding.optimizer(plan, self.total, **self.keywords)
         self._update = self.jax.jit(self.tx.update)
 
     @property
@@ -82,11 +83,12 @@ class Optax:
         act(run := self.run)
         self.state = self.binding.with_run(self.state, run)
 
-    def change(self, plan):
+    def change(self, plan, **units):
         import warnings
 
         import lrplan
 
+        self.keywords |= units
         self._build(plan)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", lrplan.PlanChanged)
@@ -100,7 +102,7 @@ class Optax:
 
 
 class Keras(InPlace):
-    def __init__(self, plan, weights, total=None):
+    def __init__(self, plan, weights, total=None, **keywords):
         import keras
 
         import lrplan.keras
@@ -110,7 +112,7 @@ class Keras(InPlace):
             self.variables[name] = self.model.add_weight(value.shape, name=name)
             self.variables[name].assign(value)
         self.model.built = True
-        self.optimizer = lrplan.keras.optimizer(self.model, plan, total)
+        self.optimizer = lrplan.keras.optimizer(self.model, plan, total, **keywords)
 
     def update(self, grads):
         tensors = [self.keras.ops.convert_to_tensor(grads[name]) for name in self.variables]
@@ -128,7 +130,7 @@ class Keras(InPlace):
 
 
 class Paddle(InPlace):
-    def __init__(self, plan, weights, total=None):
+    def __init__(self, plan, weights, total=None, **keywords):
         import paddle
 
         import lrplan.paddle
@@ -137,7 +139,7 @@ class Paddle(InPlace):
         for name, value in weights.items():
             self.params[name] = paddle.create_parameter(value.shape, "float32")
             self.params[name].set_value(value)
-        self.optimizer = lrplan.paddle.optimizer(self.params, plan, total)
+        self.optimizer = lrplan.paddle.optimizer(self.params, plan, total, **keywords)
 
     def update(self, grads):
         sum(

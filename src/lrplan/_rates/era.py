@@ -17,7 +17,8 @@ from lrplan._rates.algorithms import optimizer_of, path_of
 from lrplan._rates.groups import Group, GroupSchedule, parted_by_rules, slug, unused
 from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
-from lrplan._schedules.clock import Clock, Frame
+from lrplan._rates.scaling import by_batch
+from lrplan._schedules.clock import Clock, Frame, Units
 from lrplan._schedules.curves import Combined, Constant, Curve, Pieces
 from lrplan._schedules.formulas import Warmup
 from lrplan._schedules.function import checked_value
@@ -103,6 +104,14 @@ class Era:
 
     def algorithm_of(self, name: str) -> str:
         return self.model.algorithm_of(name) or self.group_of(name).optimizer._algorithm
+
+    def standing_peak(self, name: str) -> float:
+        """Its peak, but for what `tuned_at` makes of the size of the batch."""
+        plan, algorithm = self.request.plan, self.algorithm_of(name)
+        now, at_one = (
+            by_batch(plan, u, algorithm) for u in (self.request.units, Units.of(1, 1, 1))
+        )
+        return self.group_of(name).peak * (at_one / now if now and at_one else 1)
 
     def new_group(
         self, label: str, names: list[str], schedule: GroupSchedule, base: float
