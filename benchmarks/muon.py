@@ -69,8 +69,9 @@ LIBRARIES = {
     "torch.optim.Muon": lambda hidden: torch.optim.Muon(hidden, RATE, DECAY),
     "timm": lambda hidden: timm.optim.Muon(hidden, RATE, DECAY, nesterov=True),
     "pytorch-optimizer": pytorch_optimizers(),
-    "pytorch-optimizer, Gram method": pytorch_optimizers(ns_method="gram_newton_schulz"),
 }
+if DEVICE == "cuda":  # it iterates in float16, which few CPUs have units for
+    LIBRARIES["pytorch-optimizer, Gram method"] = pytorch_optimizers(ns_method="gram_newton_schulz")
 
 
 def compare(width, depth, rounds, peers):

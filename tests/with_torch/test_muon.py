@@ -86,7 +86,7 @@ def test_runs_of_steps_keep_the_precision_for_steep_spectra(
     monkeypatch, spectrum, dtype, run, most
 ):
     """In bfloat16, the measure is what single steps lose."""
-    monkeypatch.setitem(iteration._STRIP, dtype, 20)
+    monkeypatch.setattr(iteration, "_STRIP", 20)
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(65, 200).double(), full_matrices=False)
     grad = left / torch.arange(1.0, 66).double() ** spectrum @ right

@@ -14,10 +14,10 @@ from torch import Tensor
 from lrplan._updates.muon import COEFFICIENTS
 
 _A, _B, _C = COEFFICIENTS
-_SHORT_RUN, _LONG_RUN = 2, 5  # as accurate as single steps in bfloat16; far more so in float32
+_SHORT_RUN, _LONG_RUN = 2, 5  # about as exact as single steps in bfloat16; far more so in float32
 _RUNS_PAY_ABOVE = 1.5  # the long side over the short one
 _SMALL = 128  # below this side, the CPU gains little from rounding more
-_STRIP = {torch.float32: 128, torch.bfloat16: 256}  # rows that keep the CPU's kernels busy
+_STRIP = 192  # rows that keep the CPU's kernels busy. Those for bfloat16 gain nothing from strips
 
 
 class Method(NamedTuple):
@@ -60,7 +60,7 @@ def orthogonalised(matrices: Tensor, steps: int, eps: float, run: int) -> Tensor
     is_tall = rows > columns
     for done in range(0, steps, run):
         wide = matrices.mT if is_tall else matrices
-        factor = _factor(_symmetric(wide, wide.mT), min(run, steps - done))
+        factor = _factor(_symmetric(wide, wide), min(run, steps - done))
         matrices = _product(matrices, factor.mT) if is_tall else _product(factor, matrices)
     return matrices
 
@@ -87,16 +87,16 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _symmetric(left: Tensor, right: Tensor, is_polynomial: bool = False) -> Tensor:
-    """`left @ right`, or `b left + c left @ right`. It is symmetric, so the CPU does about half."""
+    """`left right'`, or `b left + c left right'`. It is symmetric, so the CPU does about half."""
 
     def strip(start: int, end: int) -> Tensor:
-        factors = left[:, start:end], right[:, :, start:]
+        factors = left[:, start:end], right[:, start:].mT
         if is_polynomial:
             return left[:, start:end, start:].clone().baddbmm_(*factors, beta=_B, alpha=_C)
         return _product(*factors)
 
     count, side, _ = left.shape
-    strips = side // _STRIP.get(left.dtype, side) if left.is_cpu else 1
+    strips = side // _STRIP if left.is_cpu and left.dtype is not torch.bfloat16 else 1
     if strips < 2:
         return strip(0, side)
     result, height = left.new_empty(count, side, side), -(-side // strips)
@@ -104,7 +104,6 @@ def _symmetric(left: Tensor, right: Tensor, is_polynomial: bool = False) -> Tens
         end = start + height
         result[:, start:end, start:] = upper = strip(start, end)
         result[:, end:, start:end] = upper[:, :, height:].mT
-        # Rounding errors that are mirrored only in part grow much faster.
-        square = upper[:, :, :height]
-        result[:, start:end, start:end] = square.triu().add_(square.triu(1).mT)
+        if left is not right:  # rounding errors that are mirrored only in part grow much faster
+            result[:, start:end, start:end].add_(upper[:, :, :height].mT).mul_(0.5)
     return result
