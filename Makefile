@@ -20,8 +20,9 @@ test-oldest: .venv-oldest/ready
 	$(OLDEST)/pytest -n 2 -rfEs tests/conformance tests/released \
 		-k "not (optax or keras or paddle) or torch-paddle"
 
+# DeepSpeed compiles its optimizer for offloading with the ninja that it finds on the PATH.
 test-peers: .venv-peers/ready
-	.venv-peers/bin/pytest -n 2 -rfEs tests/peers
+	PATH="$(CURDIR)/.venv-peers/bin:$$PATH" .venv-peers/bin/pytest -n 2 -rfEs tests/peers
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .
