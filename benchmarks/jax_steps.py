@@ -13,20 +13,20 @@ import lrplan.optax
 SCHEDULE = [{"warmup": 10}, {"cosine": 10**6}]
 
 
-def tree(seed):
-    """50 blocks of 6 leaves: 300 leaves and 10M parameters."""
+def tree(seed, blocks=50):
+    """Each block has 6 leaves and 0.2M parameters."""
     random = np.random.default_rng(seed)
     block = {
-        "a": (256, 256),
-        "b": (256, 264),
-        "c": (264, 256),
-        "a_bias": (256,),
-        "b_bias": (264,),
-        "c_bias": (256,),
+        "q": (256, 256),
+        "up": (256, 264),
+        "down": (264, 256),
+        "q_bias": (256,),
+        "up_bias": (264,),
+        "down_bias": (256,),
     }
     return {
         f"blocks_{i}": {k: jnp.asarray(random.normal(size=s), "float32") for k, s in block.items()}
-        for i in range(50)
+        for i in range(blocks)
     }
 
 
@@ -34,15 +34,15 @@ def curve(peak):
     return optax.warmup_cosine_decay_schedule(0, peak, 10, 10**6)
 
 
-def compare(title, transformations):
-    grads, steps, notes = tree(1), {}, {}
+def compare(title, transformations, blocks=50):
+    grads, steps, notes = tree(1, blocks), {}, {}
     for name, tx in transformations.items():
 
         def update(params, state, grads, tx=tx):
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
-        carry = [params := tree(0), tx.init(params)]
+        carry = [params := tree(0, blocks), tx.init(params)]
         start = time.perf_counter()
         compiled = jax.jit(update, donate_argnums=(0, 1)).lower(*carry, grads).compile()
         notes[name] = f"traced and compiled in {time.perf_counter() - start:4.1f} s"
@@ -51,11 +51,14 @@ def compare(title, transformations):
             carry[:] = jax.block_until_ready(compiled(*carry, grads))
 
         steps[name] = step
-    report(f"{title}, 300 leaves and 10M parameters", in_turns(steps, 40), notes)
+    report(
+        f"{title}, {6 * blocks} leaves and {blocks // 5}M parameters", in_turns(steps, 40), notes
+    )
 
 
-def planned(**keys):
-    return lrplan.optax.optimizer({"lr": 1e-3, "weight_decay": 0.01, "schedule": SCHEDULE, **keys})
+def planned(monitor=None, **keys):
+    plan = {"lr": 1e-3, "weight_decay": 0.01, "schedule": SCHEDULE, **keys}
+    return lrplan.optax.optimizer(plan, monitor=monitor)
 
 
 def jax_adamw():
@@ -82,3 +85,18 @@ def jax_lamb():
             "optax.lamb": optax.lamb(curve(1e-3), weight_decay=0.01),
         },
     )
+
+
+def jax_muon():
+    ours = planned(rules=[{"kind": "matrix", "optimizer": "muon"}])
+    theirs = optax.contrib.muon(curve(1e-3), weight_decay=0.01)
+    compare("JAX Muon step", {"lrplan": ours, "optax.contrib.muon": theirs}, blocks=5)
+
+
+def jax_monitoring():
+    contenders = {
+        "lrplan": planned(),
+        "between measured updates": planned(monitor=10**6),
+        "a measured update": planned(monitor=1),
+    }
+    compare("JAX AdamW step under monitor=", contenders, blocks=20)

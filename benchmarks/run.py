@@ -36,6 +36,8 @@ BENCHMARKS = [
     jax_steps.jax_adamw,
     jax_steps.jax_lars,
     jax_steps.jax_lamb,
+    jax_steps.jax_muon,
+    jax_steps.jax_monitoring,
 ]
 
 if __name__ == "__main__":

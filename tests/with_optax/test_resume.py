@@ -309,3 +309,11 @@ def test_a_state_of_format_version_1_opens():
     np.testing.assert_array_equal(
         state.moments["nu"]["1"]["bias"], saved["moments"]["nu"]["1"]["bias"]
     )
+
+
+def test_an_adjustment_outlasts_a_new_batch_under_tuned_at_even_without_resume():
+    plan = Plan(optimizer="sgd", lr=1, tuned_at={"samples_per_update": 3})
+    state = adjusted_state(optimizer(plan, samples_per_update=3))
+    state, moved = steps(tx := optimizer(plan, samples_per_update=12), state, 1)
+    with one_warning("samples_per_update"):
+        assert moved == run_of(resume(tx, state, PARAMS)).lr("head", 4) == 2

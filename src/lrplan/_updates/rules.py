@@ -1,14 +1,16 @@
 """The update rules, with torch's conventions, for bindings that work on whole arrays.
 
-`xp` gives `sqrt`, `where`, `minimum`, `maximum` and `norm` for the framework's arrays.
+`xp` gives `sqrt`, `where`, `minimum`, `maximum`, `transpose` and `norm` for the framework's arrays.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lrplan._plan.optimizers import Adam, Optimizer, RmsProp
+from lrplan._plan.optimizers import Adam, Muon, Optimizer, RmsProp
 from lrplan._schedules.maths import Number
+from lrplan._updates.axes import Axes
+from lrplan._updates.muon import orthogonalised
 from lrplan._updates.trust import TrustRatio
 
 Moments = dict[str, Number]
@@ -18,8 +20,15 @@ def moment_names(optimizer: Optimizer) -> tuple[str, ...]:
     """What each parameter keeps between updates, in Optax's words."""
     if isinstance(optimizer, Adam):
         return ("mu", "nu", "nu_max") if optimizer.name == "amsgrad" else ("mu", "nu")
+    if isinstance(optimizer, Muon):
+        return ("mu",)
     trace = ("trace",) if optimizer.__dict__["momentum"] != 0 else ()
     return ("nu", *trace) if isinstance(optimizer, RmsProp) else trace
+
+
+def moments_of(optimizers: Iterable[Optimizer]) -> tuple[str, ...]:
+    """What any of them keeps, in an order that does not depend on theirs."""
+    return tuple(sorted({key for optimizer in optimizers for key in moment_names(optimizer)}))
 
 
 class UpdateArgs(NamedTuple):
@@ -30,6 +39,8 @@ class UpdateArgs(NamedTuple):
     debias: Sequence[Number]  # see `debiasing`
     # Each with a mask of where it holds, or None if it does all over.
     trusts: Sequence[tuple[Number | None, TrustRatio]] = ()
+    axes: Axes | None = None  # for Muon
+    groups: int = 1  # if several, the first axis is split into these and the rest, before `axes`
 
 
 def debiasing(
@@ -72,14 +83,14 @@ def update(
         rate = rate if ratio is None else rate * ratio
     if isinstance(optimizer, RmsProp):
         step, moments = _rmsprop(options, decayed, moments, xp)
-    elif not isinstance(optimizer, Adam):
+    elif not isinstance(optimizer, Adam | Muon):
         if options["rate_in_momentum"]:
             decayed, rate = rate * decayed, 1.0
         step, moments = _sgd(options, args, decayed, moments)
     elif name in ("adam", "amsgrad"):
         step, moments = _adam(options, args, decayed, moments, xp)
     else:
-        step, moments = _adam(options, args, grad, moments, xp)
+        step, moments = (_muon if name == "muon" else _adam)(options, args, grad, moments, xp)
         step = step if args.decay is None else step + args.decay * weight
     if name == "lamb":
         for mask, trust in args.trusts:
@@ -114,6 +125,18 @@ def _adam(
         new["nu_max"] = xp.maximum(moments["nu_max"], new["nu"])
     root = xp.sqrt(new.get("nu_max", new["nu"])) * args.debias[1]
     return new["mu"] * args.debias[0] / (root + options["eps"]), new
+
+
+def _muon(
+    options: Mapping[str, Any], args: UpdateArgs, grad: Number, moments: Moments, xp: Any
+) -> tuple[Number, Moments]:
+    assert args.axes
+    momentum = options["momentum"]
+    mu = momentum * moments["mu"] + (1 - momentum) * grad
+    direction = momentum * mu + (1 - momentum) * grad if options["nesterov"] else mu
+    if args.groups > 1:
+        direction = direction.reshape((args.groups, -1, *mu.shape[1:]))
+    return orthogonalised(direction, args.axes, options, xp).reshape(mu.shape), {"mu": mu}
 
 
 def _rmsprop(

@@ -12,7 +12,7 @@ except ModuleNotFoundError as _missing:
         name=_missing.name,
     ) from _missing
 
+from lrplan.keras._build import optimizer
 from lrplan.keras._logs import LogRates
-from lrplan.keras._optimizer import optimizer
 
 __all__ = ["LogRates", "optimizer"]

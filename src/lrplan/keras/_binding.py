@@ -12,7 +12,10 @@ from lrplan._errors import PlanError, warn
 from lrplan._parameters.param import Model
 from lrplan._run import Binding, Controller, Era
 from lrplan._updates import rules
+from lrplan._updates.axes import Axes
 from lrplan.keras import _checkpoint
+from lrplan.keras._axes import muon_axes
+from lrplan.keras._monitor import Meter
 from lrplan.keras._statistics import hold_statistics, is_compiled
 
 
@@ -26,6 +29,9 @@ class KerasBinding(Binding):
         self.optimizer, self.controller, self.names = optimizer, controller, tuple(names)
         self.model: Any = lambda: None
         self.namings: list[tuple[Model, list[str]]] = []  # each that a checkpoint may go by
+        self.told: list[Axes | None] = []  # each row's axes, as its layer tells them
+        self.axes: dict[int, Axes] = {}  # those of the rows that Muon moves
+        self.meter: Meter | None = None
         self.waiting: dict[str, Any] = {}  # state that was loaded before the optimizer was built
         self.at_rest = True  # no update since it was bound, or since a fit ended
         self._compiled_for: object = None
@@ -34,7 +40,7 @@ class KerasBinding(Binding):
         self._recorded = self._busy = False
         self._epochs_unfed = 0  # or -1, once the plateau was fed or the user told
 
-    def attach(self) -> None:
+    def attach(self, interval: int) -> None:
         """Once the optimizer has its other variables.
 
         Orbax checkpoints, state trees and `set_weights` carry variables and nothing else, so the
@@ -43,6 +49,8 @@ class KerasBinding(Binding):
         size = len(packed.pack(self.controller.timeline()))
         self._record = self.optimizer.add_variable((size,), dtype="uint8", name="record")
         self._checksum = self.optimizer.add_variable((), dtype="int32", name="checksum")
+        if interval:  # its variables come last, where `set_weights` lets them be missing or spare
+            self.meter = Meter(self.optimizer, interval, len(self.names))
         self._mark, self.controller.binding = 0, self
         self.apply()
 
@@ -72,8 +80,19 @@ class KerasBinding(Binding):
                 self._mark, self._recorded = zlib.crc32(record) >> 1, True
                 self._record.assign(np.frombuffer(record, np.uint8).copy())
                 self._checksum.assign(self._mark)
+            self.read_measurement()
         finally:
             self._busy = False
+
+    def read_measurement(self) -> None:
+        if self.meter:
+            self.meter.read(self.controller, self.names)
+
+    def take_up(self, names: tuple[str, ...]) -> None:
+        """As a run is loaded, which goes by these names."""
+        self.names = names
+        if self.meter:
+            self.meter.clear()
 
     def read_step(self) -> int:
         self.synchronise()
@@ -108,23 +127,26 @@ class KerasBinding(Binding):
         self.optimizer._iterations.assign(step * self._per_update + pending)
 
     def check(self, era: Era) -> None:
-        if rules.moment_names(era.optimizer) != self.optimizer._keys:
+        names = next((names for model, names in self.namings if model == era.model), self.names)
+        if [rules.moment_names(era.group_of(n).optimizer) for n in names] != self.optimizer._keys:
             raise PlanError(
                 "momentum cannot be added to or taken from a Keras optimizer that is built",
                 "Compile the model with a new optimizer, and load its weights file.",
                 ("optimizer",),
             )
+        muon_axes(era, names, self.told)
 
     def apply(self) -> None:
         self.synchronise()
         era = self.controller.era
+        self.axes = muon_axes(era, self.names, self.told)
         self._factors = np.array([era.group_of(name).factor for name in self.names], "float32")
         self.optimizer._factors.assign(self._factors.copy())
         self.optimizer._step.assign(self.controller.step)
         self._write_iterations(self.controller.step)
         self._checksum.assign(self._mark)
         self._recorded = False
-        curves = fingerprint.of_curves(era), era.optimizer, era.request.plan.freeze_stats
+        curves = fingerprint.of_curves(era), era.optimizers, era.request.plan.freeze_stats
         if era.request.plan.freeze_stats and curves != self._compiled_for:
             hold_statistics(self)
         if self._compiled_for not in (None, curves) and keras.backend.backend() == "jax":

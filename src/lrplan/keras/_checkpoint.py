@@ -18,7 +18,7 @@ _PENDING = "pending"  # how many those are
 
 def _slots(optimizer: Any) -> Iterator[tuple[str, str, Any]]:
     """Each variable that belongs to a parameter, after the parameter's name and its own."""
-    columns = dict(zip(optimizer._keys, optimizer._moments, strict=True))
+    columns = dict(optimizer._moments)
     if optimizer.gradient_accumulation_steps:
         columns[_ACCUMULATED] = optimizer._accumulated_gradients
     for row, name in enumerate(optimizer._binding.names):
@@ -69,7 +69,7 @@ def load(optimizer: Any, store: Any) -> None:
     _, counts, moments = by_name.for_model(change, saved)
 
     def install() -> None:
-        binding.names = names
+        binding.take_up(names)
         for name, key, slot in _slots(optimizer):
             array = moments.get(name, {}).get(key) if pending or key != _ACCUMULATED else None
             slot.assign(ops.zeros_like(slot.value) if array is None else array.astype(slot.dtype))
@@ -113,7 +113,7 @@ def adopt(optimizer: Any, past: Timeline) -> None:
     change, names = _resumed(binding, past)
 
     def install() -> None:
-        binding.names = names
+        binding.take_up(names)
         kept = {name: change.owner(name) == name for name in names}
         for name, _, slot in _slots(optimizer):
             if not kept[name]:

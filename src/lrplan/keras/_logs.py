@@ -1,5 +1,6 @@
 """Rates in the logs of `fit`, and a metric from them for the plan's plateau."""
 
+import math
 from typing import Any
 
 import keras
@@ -9,12 +10,16 @@ from lrplan._plan.plan import Plan
 from lrplan._run import controller_of
 from lrplan.keras._optimizer import PlannedOptimizer, planned_optimizer_of
 
+_FIGURES = ("weight_rms", "grad_rms", "update_rms", "update_ratio", "stalled")
+
 
 class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
     """Adds the rates of each epoch's last update to its logs. List it before any logger.
 
     `learning_rate` is the highest, and each group has `learning_rate/<label>`. The keys stay those
     of the first epoch until the plan changes: a group that is adjusted in part shows its highest.
+    If the optimizer has `monitor=`, each group also has `update_ratio/<label>` and the other
+    figures of the last measured update. One that is not known is NaN.
 
     Args:
         monitor: The key of the logs that feeds the plan's `plateau`, if it has one, such as
@@ -54,24 +59,34 @@ class LogRates(keras.callbacks.Callback):  # type: ignore[misc]
         """
         optimizer = self._optimizer()
         if logs is not None:
-            logs.update(self._rates(optimizer))
+            logs.update(self._entries(optimizer))
             if optimizer.run.plan.plateau:
                 self._feed(optimizer, logs)
 
-    def _rates(self, optimizer: PlannedOptimizer) -> dict[str, float]:
-        timeline = controller_of(optimizer.run).timeline()
+    def _entries(self, optimizer: PlannedOptimizer) -> dict[str, float]:
+        controller = controller_of(optimizer.run)
+        timeline = controller.timeline()
         step = max(timeline.step - 1, timeline.known_from)
         era = timeline.era_at(step)
         if self._labelled != (era.request.plan, era.model):
-            self._labelled = (era.request.plan, era.model)
-            self._groups = {each.label: each.names for each in era.groups if not each.user_frozen}
+            self._labelled, self._groups = (era.request.plan, era.model), era.logged
         rates = {
             f"learning_rate/{label}": max(
                 era.rate(index, step) for index in {era.index_of[name] for name in names}
             )
             for label, names in self._groups.items()
         }
-        return {"learning_rate": max(rates.values()), **rates}
+        entries = {"learning_rate": max(rates.values()), **rates}
+        if optimizer._binding.meter:  # noqa: SLF001
+            # CSVLogger and others take their columns from the first epoch, so none may come later.
+            measured = controller.measurement()
+            figures = measured.figures(self._groups) if measured else {}
+            entries |= {
+                f"{key}/{label}": figures.get(label, {}).get(key, math.nan)
+                for label in self._groups
+                for key in _FIGURES
+            }
+        return entries
 
     def _check_mode(self, plan: Plan, monitor: str) -> None:
         metrics = (m for each in self.model.metrics for m in getattr(each, "metrics", [each]))

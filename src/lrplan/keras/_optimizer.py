@@ -1,10 +1,10 @@
-"""`lrplan.keras.optimizer`."""
+"""The Keras optimizer that obeys a plan."""
 
 from __future__ import annotations
 
+import functools
 import json
-import types
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,14 +13,17 @@ from keras import ops
 
 from lrplan._checkpoints.state import damaged, restore
 from lrplan._errors import PlanError, some, warn
-from lrplan._plan.plan import PlanSource
 from lrplan._rates.traced import Rows, rows_at
-from lrplan._run import Controller, Era, Request, TotalLike, Units, run_for
+from lrplan._run import Controller, Era, interval_of, run_for
 from lrplan._updates import interrupts, rules
-from lrplan.keras import _checkpoint, _rate, _segments
+from lrplan._updates.axes import Axes
+from lrplan.keras import _checkpoint, _rate
+from lrplan.keras._arrays import arrays, wide_type, widened
 from lrplan.keras._binding import KerasBinding, is_traced
+from lrplan.keras._monitor import sums_of
+from lrplan.keras._statistics import is_compiled
 
-_KERAS_OPTIONS = (
+KERAS_OPTIONS = (
     "clipnorm",
     "clipvalue",
     "global_clipnorm",
@@ -32,53 +35,6 @@ _REBIND = (
     "Compile with a new lrplan.keras.optimizer(model, plan); load_weights then brings the run and "
     "its moments along. To thaw layers on the way, freeze them in the plan: `frozen_until`."
 )
-_ARRAYS = types.SimpleNamespace(
-    **{
-        name: getattr(ops, name) for name in ("sqrt", "where", "minimum", "maximum", "expm1", "log")
-    },
-    norm=lambda x: ops.sqrt(ops.sum(x * x)),
-)
-
-
-def optimizer(
-    model: Any,
-    plan: PlanSource,
-    total: TotalLike = None,
-    *,
-    updates_per_epoch: float | None = None,
-    samples_per_update: float | None = None,
-    tokens_per_update: float | None = None,
-    **options: Any,
-) -> PlannedOptimizer:
-    """The plan's optimizer over a built model, for `model.compile`.
-
-    Args:
-        model: A Keras model or layer whose weights exist.
-        plan: A `Plan`, a mapping or a file's path.
-        total: The whole run: a number of updates, or a length like "3 epochs".
-        updates_per_epoch: For lengths in epochs.
-        samples_per_update: For lengths in samples, over all ranks and accumulation.
-        tokens_per_update: For lengths in tokens, likewise.
-        **options: Keras's own `clipnorm`, `clipvalue`, `global_clipnorm`,
-            `gradient_accumulation_steps`, `loss_scale_factor` and `name`.
-
-    Raises:
-        PlanError: If the plan has a mistake, the model is not built, or an option is none of those.
-    """
-    if unknown := [key for key in options if key not in _KERAS_OPTIONS]:
-        fix = f"Beside the plan it takes: {', '.join(_KERAS_OPTIONS)}."
-        raise PlanError(f"lrplan.keras.optimizer cannot honour {some(unknown)}", fix)
-    # In a loaded model every layer looks named by the user, so its optimizer knows best.
-    earlier = planned_optimizer_of(model)
-    known = earlier._name_by_variable() if earlier else {}  # noqa: SLF001
-    units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
-    namings = _segments.namings(model, known, Request.of(plan, total, units))
-    planned = PlannedOptimizer(*namings[0], **options)
-    binding = planned._binding  # noqa: SLF001
-    binding.model = weakref.ref(model)
-    binding.namings = [(controller.era.model, names) for controller, names in namings]
-    planned.build(model.trainable_variables)
-    return planned
 
 
 def planned_optimizer_of(model: Any) -> PlannedOptimizer | None:
@@ -89,7 +45,9 @@ def planned_optimizer_of(model: Any) -> PlannedOptimizer | None:
 
 @keras.saving.register_keras_serializable("lrplan")
 class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
-    def __init__(self, controller: Controller, names: list[Any], **options: Any) -> None:
+    def __init__(
+        self, controller: Controller, names: list[Any], monitor: Any = None, **options: Any
+    ) -> None:
         """`names` has one for each variable that `build` will get; None if it is not bound."""
         if keras.backend.backend() not in ("jax", "torch"):
             fix = "Set KERAS_BACKEND to jax or torch."
@@ -99,7 +57,8 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.run = run_for(controller)
         self._binding = KerasBinding(self, controller, [name for name in names if name])
         self._expected = tuple(names)
-        self._applying = False
+        self._interval = interval_of(monitor)
+        self._applying: tuple[int, ...] | None = None  # the rows that `apply` was given
 
     def build(self, variables: Any) -> None:
         if self.built:
@@ -117,18 +76,24 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._counts = self.add_variable((len(names),), dtype="int32", name="counts")
         self._factors = self.add_variable((len(names),), "ones", "float32", name="factors")
         self._ratios = self.add_variable((len(names),), "ones", "float32", name="ratios")
-        self._keys = rules.moment_names(self._era.optimizer)
-        self._moments = [[self._moment(v, key) for v in variables] for key in self._keys]
-        self._binding.attach()
+        self._wide = wide_type(*(variable.dtype for variable in variables))
+        self._keys = [rules.moment_names(self._era.group_of(name).optimizer) for name in names]
+        self._moments = {
+            key: [
+                self._moment(variable, key) if key in keys else None
+                for variable, keys in zip(variables, self._keys, strict=True)
+            ]
+            for key in rules.moments_of(self._era.optimizers.values())
+        }
+        self._binding.attach(self._interval)
         _checkpoint.load_what_waits(self)
 
     def _moment(self, variable: Any, key: str) -> Any:
-        """In half precision a running mean stalls far from its value, so none is that narrow."""
         if getattr(variable, "overwrite_with_gradient", False):  # float8's scales
             return None
         return self.add_variable(
             variable.shape,
-            dtype="float64" if variable.dtype == "float64" else "float32",
+            dtype=wide_type(variable.dtype),
             name=f"{variable.path.replace('/', '_')}_{key}",
             layout=getattr(variable, "_layout", None),
         )
@@ -159,12 +124,15 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if keras.backend.backend() == "jax":
             return rows_at(era, self._binding.names, step)
         on_the_host = rows_at(era, self._binding.names, np.array([int(step)]))
-        return keras.tree.map_structure(ops.convert_to_tensor, _as_float32(on_the_host))  # type: ignore[no-any-return]
+        return keras.tree.map_structure(  # type: ignore[no-any-return]
+            lambda a: ops.convert_to_tensor(a, "bool" if a.dtype == bool else self._wide),
+            on_the_host,
+        )
 
     @property
     def learning_rate(self) -> Any:
         """The highest rate of the next update. Writing it adjusts the run."""
-        if self._applying:
+        if self._applying is not None:
             return None  # Keras asks, only to pass it to `_backend_update_step`
         self._binding.catch_up()
         rows = self._rows()
@@ -231,13 +199,15 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         training = self._rows().training if rows else ()
         before = {at: ops.copy(written[at].value) for at in rows}
         with interrupts.held_back():
-            self._applying = True
+            self._applying = tuple(map(self._get_variable_index, variables))
             try:
                 super().apply(grads, trainable_variables)
             finally:
-                self._applying = False
+                self._applying = None
             for at, row in rows.items():
                 written[at].assign(ops.where(training[row], written[at].value, before[at]))
+        if self._interval:
+            self._binding.catch_up()
 
     def _apply_weight_decay(self, variables: Any) -> None:
         if self.weight_decay:
@@ -252,25 +222,21 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         super()._backend_apply_gradients(grads, variables)
 
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
-        era, rows, names = self._era, self._rows(), self._binding.names
-        planned = era.optimizer
-        options = planned.__dict__ | {key: ops.reshape(v, ()) for key, v in rows.options[0].items()}
-        debias = rules.debiasing(
-            planned, options, ops.cast(self._counts.value + 1, "float32"), _ARRAYS
-        )
-        rates, ratios = rows.rates * self._factors.value, list(ops.unstack(self._ratios.value))
-        reached = np.zeros(len(names), bool)
+        rows = self._rows()
+        given = dict(zip(map(self._get_variable_index, variables), grads, strict=True))
+        rows = rows._replace(rates=rows.rates * self._factors.value)
+        if meter := self._binding.meter:
+            # On JAX, Keras works out an update for each micro-batch, and keeps the last.
+            applies = (self._iterations.value + 1) % (self.gradient_accumulation_steps or 1) == 0
+            sums = functools.partial(self._sums, rows, given)
+            done = meter.measure(self._step.value, applies, rows.training, sums)
+            if is_compiled():  # unless the update waits for that, XLA copies all that both read
+                given = {row: arrays().where(done, grad, 0) for row, grad in given.items()}
+        ratios, reached = list(ops.unstack(self._ratios.value)), np.zeros(len(self._keys), bool)
         try:
-            for grad, variable in zip(grads, variables, strict=True):
-                row = self._get_variable_index(variable)
-                group = era.group_of(names[row])
-                if not group.ever_trains:
-                    continue
-                decay = rows.decays[row] if group.has_decay else None
-                trusts = [(None, group.trust)] if group.trust else []
-                args = rules.UpdateArgs(rates[row], decay, [each[row] for each in debias], trusts)
-                training = None if group.always_trains else rows.training[row]
-                ratio = self._update(row, grad, group.optimizer, options, args, training)
+            for row, values, ratio in self._moves(rows, given):
+                for variable, value in values:
+                    variable.assign(value)
                 reached[row] = True
                 if ratio is not None:
                     ratios[row] = ops.cast(ratio, "float32")
@@ -281,20 +247,57 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             raise
         self._count(ops.logical_and(rows.training, reached), ratios)
 
-    def _update(
-        self, row: int, grad: Any, planned: Any, options: Any, args: rules.UpdateArgs, training: Any
-    ) -> Any:
-        """Move one weight, unless `training` is false. Gives its trust ratio, if it has one."""
-        variable = self._trainable_variables[row]
-        slots = {key: each[row] for key, each in zip(self._keys, self._moments, strict=True)}
-        weight, moments = _widened(variable.value), {key: s.value for key, s in slots.items()}
-        change, moments, ratio = rules.update(
-            planned, options, args, weight, _widened(grad), moments, _ARRAYS
-        )
-        for slot, value in [(variable, weight + change), *((slots[k], moments[k]) for k in slots)]:
-            value = ops.cast(value, slot.dtype)
-            slot.assign(value if training is None else ops.where(training, value, slot.value))
-        return ratio
+    def _moves(self, rows: Rows, grads: dict[int, Any]) -> Iterator[tuple[int, Any, Any]]:
+        """Each row, the next values of its weight and then its moments, and any trust ratio."""
+        era, xp, counts = self._era, arrays(), ops.cast(self._counts.value + 1, self._wide)
+        options, debias = {}, {}
+        for number, planned in era.optimizers.items():
+            scheduled = {key: value.reshape(()) for key, value in rows.options[number].items()}
+            options[number] = planned.__dict__ | scheduled
+            debias[number] = rules.debiasing(planned, options[number], counts, xp)
+        for row, grad in grads.items():
+            group = era.group_of(self._binding.names[row])
+            if not group.ever_trains:
+                continue
+            number, variable = group.optimizer_number, self._trainable_variables[row]
+            args = rules.UpdateArgs(
+                rows.rates[row],
+                rows.decays[row] if group.has_decay else None,
+                [each[row] for each in debias[number]],
+                [(None, group.trust)] if group.trust else [],
+                self._binding.axes.get(row),
+            )
+            slots, weight = self._slots(row), widened(variable.value)
+            moments = {key: slot.value for key, slot in slots.items()}
+            change, moments, ratio = rules.update(
+                group.optimizer, options[number], args, weight, widened(grad), moments, xp
+            )
+            values = []
+            for slot, new in [
+                (variable, weight + change),
+                *((slots[k], moments[k]) for k in slots),
+            ]:
+                new = ops.cast(new, slot.dtype)
+                if not group.always_trains:
+                    new = xp.where(rows.training[row], new, slot.value)
+                values.append((slot, new))
+            yield row, values, ratio
+
+    def _sums(self, rows: Rows, grads: dict[int, Any]) -> dict[int, list[Any]]:
+        """What the update will do. It is worked out once more for this, so no weight is copied."""
+        variables = self._trainable_variables
+        found = {
+            row: sums_of(variables[row], grads[row], values[0][1], rows.training[row])
+            for row, values, _ in self._moves(rows, grads)
+        }
+        for row in self._applying or ():
+            if row not in found and not variables[row].overwrite_with_gradient:
+                found[row] = sums_of(variables[row], None, None, False)
+        return found
+
+    def _slots(self, row: int) -> dict[str, Any]:
+        """The variables that hold a weight's moments."""
+        return {key: each[row] for key, each in self._moments.items() if each[row] is not None}
 
     def _count(self, moved: Any, ratios: list[Any]) -> None:
         self._step.assign_add(1)
@@ -302,7 +305,13 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._ratios.assign(ops.where(moved, ops.stack(ratios), self._ratios.value))
 
     def get_config(self) -> dict[str, Any]:
-        options = {key: getattr(self, key) for key in _KERAS_OPTIONS}
+        options = {key: getattr(self, key) for key in KERAS_OPTIONS}
+        if self._interval:
+            options["monitor"] = self._interval
+        if "muon" in self._era.algorithm:  # it is loaded without the layers
+            options["axes"] = json.dumps(
+                dict(zip(self._binding.names, self._binding.told, strict=True))
+            )
         return {"run": json.dumps(self.run.state_dict()), "names": self._names_now(), **options}
 
     def _names_now(self) -> list[Any]:
@@ -318,21 +327,16 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         options = dict(config)
         try:
             state, names = json.loads(options.pop("run")), list(options.pop("names"))
-        except (KeyError, TypeError, ValueError) as error:
+            axes = json.loads(options.pop("axes", "{}"))
+            told = [axes.get(name) and Axes(*map(tuple, axes[name])) for name in names if name]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise damaged(f"its config cannot be read ({error!r})") from None
-        return cls(Controller(restore(state)), names, **options)
+        loaded = cls(Controller(restore(state)), names, **options)
+        loaded._binding.told = told
+        return loaded
 
     def save_own_variables(self, store: Any) -> None:
         _checkpoint.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         _checkpoint.load(self, store)
-
-
-def _widened(array: Any) -> Any:
-    is_wide = keras.backend.standardize_dtype(array.dtype) == "float64"
-    return array if is_wide else ops.cast(array, "float32")
-
-
-def _as_float32(rows: Rows) -> Any:
-    return keras.tree.map_structure(lambda a: a if a.dtype == bool else a.astype("float32"), rows)

@@ -25,6 +25,7 @@ class Arrays:
     where = staticmethod(jnp.where)
     minimum = staticmethod(jnp.minimum)
     maximum = staticmethod(jnp.maximum)
+    transpose = staticmethod(jnp.transpose)
 
     def __init__(self, stacked: bool = False) -> None:
         self._stacked = stacked

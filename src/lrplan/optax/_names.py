@@ -11,6 +11,7 @@ import optax
 from lrplan._errors import PlanError, quote, within
 from lrplan._parameters.param import Model, Param, guess_kind, kind_in_layer
 from lrplan._parameters.patterns import Matcher, select
+from lrplan._updates.axes import Axes
 
 _NUMBER = re.compile(r"\d+")
 _MOST_LAYERS = 256  # a first axis beyond this, before a shorter one that all share, is a width
@@ -20,6 +21,7 @@ class Leaf(NamedTuple):
     name: str
     rows: range  # of the state's vectors: one, or one for each layer of a stacked leaf
     stacked: bool
+    axes: Axes | None  # of one layer, if its type tells them
 
 
 def is_box(node: Any) -> bool:
@@ -47,6 +49,10 @@ def named_leaves(tree: Any) -> list[tuple[str, Any, tuple[Any, ...]]]:
     ]
 
 
+def leaves_of(tree: Any) -> dict[str, Any]:
+    return {name: array for name, array, _ in named_leaves(tree)}
+
+
 def describe(tree: Any, stacked: Sequence[str]) -> tuple[Model, list[Leaf]]:
     found = named_leaves(tree)
     names = dict.fromkeys(name for name, _, _ in found)
@@ -72,8 +78,10 @@ def describe(tree: Any, stacked: Sequence[str]) -> tuple[Model, list[Leaf]]:
         layers = _layers(name, prefix, shape[0]) if prefix else [name]
         if prefix:
             stacks.setdefault(prefix, {})[name], shape = shape, shape[1:]
-        kind = _kind(name, shape, _holder(tree, path), shapes)
-        leaves.append(Leaf(name, range(len(params), len(params) + len(layers)), bool(prefix)))
+        holder = _holder(tree, path)
+        kind = _kind(name, shape, holder, shapes)
+        rows = range(len(params), len(params) + len(layers))
+        leaves.append(Leaf(name, rows, bool(prefix), _axes_in_equinox(holder, len(shape))))
         params += [Param(layer, shape, kind) for layer in layers]
     counts = {prefix: _layer_count(held) for prefix, held in stacks.items()}
     others = tuple(enumerate(_masked(tree, params, matcher, counts), len(params)))
@@ -139,6 +147,16 @@ def _holder(tree: Any, path: tuple[Any, ...]) -> Any:
         elif isinstance(tree, dict | list | tuple):
             tree = tree[key.key if isinstance(key, jax.tree_util.DictKey) else key.idx]
     return tree
+
+
+def _axes_in_equinox(layer: Any, dimensions: int) -> Axes | None:
+    """Its trees are the layers themselves. `vmap` adds axes in front of a layer's own."""
+    types = {base.__name__ for base in type(layer).__mro__ if base.__module__[:8] == "equinox."}
+    if types & {"Conv", "ConvTranspose"} and dimensions >= (own := layer.num_spatial_dims + 2):
+        return Axes.giving([0], own).shifted(dimensions - own)
+    if types & {"Linear", "GRUCell", "LSTMCell", "Embedding"} and dimensions >= 2:
+        return Axes.of([-2 if "Embedding" in types else -1], dimensions)
+    return None
 
 
 def _kind(name: str, shape: tuple[int, ...], holder: Any, shapes: dict[str, Any]) -> str:

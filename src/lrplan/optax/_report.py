@@ -28,11 +28,12 @@ def rates(tx: Any, opt_state: Any) -> dict[str, Any]:
     Raises:
         PlanError: If the state holds no plan or several, or is not of `tx`.
 
-    >>> import lrplan.optax
-    >>> tx = lrplan.optax.optimizer({"lr": 1, "rules": [{"match": "a", "lr_mult": 0.5}]})
-    >>> state = tx.init({"a": jnp.ones(2), "b": jnp.ones(2)})
-    >>> {label: float(rate) for label, rate in jax.jit(lambda s: rates(tx, s))(state).items()}
-    {'a': 0.5, 'default': 1.0}
+    Examples:
+        >>> import lrplan.optax
+        >>> tx = lrplan.optax.optimizer({"lr": 1, "rules": [{"match": "a", "lr_mult": 0.5}]})
+        >>> state = tx.init({"a": jnp.ones(2), "b": jnp.ones(2)})
+        >>> {label: float(rate) for label, rate in jax.jit(lambda s: rates(tx, s))(state).items()}
+        {'a': 0.5, 'default': 1.0}
     """
     state = jax.tree.map(lambda n: jnp.asarray(unboxed(n)), only_state(opt_state), is_leaf=is_box)
     plans = {bound.mark: bound for plan in _plans_in(tx, set()) for bound in plan.fitting(state)}

@@ -1,18 +1,19 @@
 """`lrplan.optax.resume`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 from lrplan._errors import PlanError, quote, some
-from lrplan._plan.optimizers import Adam, Sgd
+from lrplan._plan.optimizers import Optimizer, Sgd
 from lrplan._rates.traced import is_steady
 from lrplan._run import Change, Controller, Era, announce
 from lrplan._schedules.maths import whole_step
+from lrplan._updates.rules import moment_names
 from lrplan.optax import _curves, _moments, _saved
-from lrplan.optax._moments import leaves_of
+from lrplan.optax._names import leaves_of
 from lrplan.optax._saved import SavedPlan
 from lrplan.optax._state import (
     Fingerprints,
@@ -45,11 +46,12 @@ def resume(tx: Any, saved: Any, params: Any, *, step: int | None = None) -> Any:
     Raises:
         PlanError: If `saved` is damaged or does not fit, or the plan cannot take over.
 
-    >>> import jax.numpy as jnp, lrplan.optax
-    >>> tx, params = lrplan.optax.optimizer({"lr": 1}), {"w": jnp.ones(2)}
-    >>> _, saved = tx.update(params, tx.init(params))
-    >>> int(resume(tx, saved, params).step)
-    1
+    Examples:
+        >>> import jax.numpy as jnp, lrplan.optax
+        >>> tx, params = lrplan.optax.optimizer({"lr": 1}), {"w": jnp.ones(2)}
+        >>> _, saved = tx.update(params, tx.init(params))
+        >>> int(resume(tx, saved, params).step)
+        1
     """
     holder = next(filter(is_nnx_optimizer, (tx, saved)), None)
     tx = tx.tx if is_nnx_optimizer(tx) else tx
@@ -115,6 +117,7 @@ class _Arrival(NamedTuple):
     counts: dict[str, int]
     ratios: dict[str, float]
     moments: dict[str, dict[str, Any]]
+    past: Era | None = None  # the last, unless the state is a stock one
 
 
 def _from_ours(controller: Controller, saved: SavedPlan, mark: int) -> _Arrival:
@@ -126,19 +129,49 @@ def _from_ours(controller: Controller, saved: SavedPlan, mark: int) -> _Arrival:
         if marks.updated_by != mark or _curves.register(controller.era, change.timeline.era):
             past, change = replace(past, known_from=past.step), None
     moments = {key: leaves_of(tree) for key, tree in saved.moments.items()}
-    return _Arrival(change or controller.resumed(past), saved.counts, saved.ratios, moments)
+    change = change or controller.resumed(past)
+    return _Arrival(change, saved.counts, saved.ratios, moments, past.era)
 
 
 def _from_stock(controller: Controller, saved: Any, blank: PlanState, step: int | None) -> _Arrival:
-    count, trees = _read_stock(controller.era, saved, blank.moments, step)
-    moments = {key: leaves_of(tree) for key, tree in trees.items()}
-    rows = row_names(controller.timeline())
+    era, rows = controller.era, row_names(controller.timeline())
+    node = _saved.only_node_with(saved, "nu") or _saved.only_node_with(saved, "trace") or {}
+    moments = {key: leaves_of(node[key]) for key in ("mu", "nu", "nu_max", "trace") if key in node}
     if moments:
-        saved_leaves = {leaf: array for each in moments.values() for leaf, array in each.items()}
-        wanted = leaves_of(next(iter(blank.moments.values())))
-        rows = _stock_rows(controller, saved_leaves, _moments.places(rows, wanted))
-    change = controller.started_at(count, dict.fromkeys(rows))
-    return _Arrival(change, dict.fromkeys(rows, count), {}, moments)
+        held = {leaf: array for each in moments.values() for leaf, array in each.items()}
+        wanted = {leaf: a for tree in blank.moments.values() for leaf, a in leaves_of(tree).items()}
+        rows = _stock_rows(controller, held, _moments.places(rows, wanted))
+    count = _saved.stock_count(saved) if step is None else whole_step(step)
+    change = controller.started_at(count or 0, dict.fromkeys(rows))
+    foreign = not moments and count is None and jax.tree.leaves(saved)
+    owners = [*filter(None, map(change.owner, rows))]
+    takers = owners if owners or (era.request.plan.on_load and not foreign) else era.index_of
+    if misfits := [n for n in takers if foreign or not _takes(era.group_of(n).optimizer, moments)]:
+        fix = "Pass the state of lrplan.optax.optimizer, or of Optax's adam, adamw or sgd, and "
+        fix += "give the plan the same optimizer."
+        if len(misfits) < len(takers):
+            fix += f" Or name {some(misfits)} in `on_load.reset`, for fresh moments."
+        raise PlanError(
+            f"the saved state does not fit {era.algorithm_of(misfits[0])}: it holds "
+            f"{some(leaves_of(saved)) or 'nothing'}",
+            fix,
+        )
+    if count is None and not is_steady(era):
+        raise PlanError(
+            "this stock state does not count its updates, so the plan cannot know where "
+            "the run stands",
+            "Pass step=, the number of updates already applied.",
+        )
+    return _Arrival(change, dict.fromkeys(rows, count or 0), {}, moments)
+
+
+def _takes(optimizer: Optimizer, stock: Collection[str]) -> bool:
+    """Whether it can go on from a stock state with these moments."""
+    # Optax's amsgrad, rmsprop and lars keep other quantities under the same names.
+    if optimizer._algorithm not in ("adam", "adamw", "lamb", "sgd"):
+        return False
+    own = set(moment_names(optimizer))
+    return set(stock) <= own if isinstance(optimizer, Sgd) else set(stock) == own
 
 
 def _stock_rows(
@@ -164,52 +197,35 @@ def _stock_rows(
     return [row for leaf, each in ways.items() for row in next(filter(is_right, each), [leaf])]
 
 
-def _read_stock(
-    era: Era, saved: Any, wanted: Mapping[str, Any], step: int | None
-) -> tuple[int, dict[str, Any]]:
-    optimizer = era.optimizer
-    node = _saved.only_node_with(saved, "nu") or _saved.only_node_with(saved, "trace") or {}
-    moments = {key: node[key] for key in ("mu", "nu", "nu_max", "trace") if key in node}
-    # Optax's amsgrad, rmsprop and lars keep other quantities under the same names.
-    takes = optimizer._algorithm in ("adam", "adamw", "lamb", "sgd")
-    fits = (
-        moments.keys() == wanted.keys()
-        if isinstance(optimizer, Adam)
-        else moments.keys() <= {"trace"}
-    )
-    count = _saved.stock_count(saved) if step is None else whole_step(step)
-    foreign = not moments and count is None and jax.tree.leaves(saved)
-    if not takes or not fits or foreign or (isinstance(optimizer, Sgd) and moments and not wanted):
-        found = some(leaves_of(saved)) or "nothing"
-        raise PlanError(
-            f"the saved state does not fit {optimizer._algorithm}: it holds {found}",
-            "Pass the state of lrplan.optax.optimizer, or of Optax's adam, adamw or sgd, and give "
-            "the plan the same optimizer.",
-        )
-    if count is None and not is_steady(era):
-        raise PlanError(
-            "this stock state does not count its updates, so the plan cannot know where "
-            "the run stands",
-            "Pass step=, the number of updates already applied.",
-        )
-    return count or 0, moments
-
-
 def _filled(blank: PlanState, first: Era, arrival: _Arrival) -> PlanState:
-    timeline, mark = arrival.change.timeline, int(blank.marks[0])
+    timeline, mark, past = arrival.change.timeline, int(blank.marks[0]), arrival.past
     rows, moments = [param.name for param in first.model.params], dict(blank.moments)
     owners = {row: arrival.change.owner(row) for row in arrival.counts}
+
+    def keeps(era: Era, row: str) -> tuple[str, ...]:
+        return moment_names(era.group_of(row).optimizer)
+
+    def fits(row: str, name: str) -> bool:
+        if past is None:
+            return _takes(first.group_of(name).optimizer, arrival.moments)
+        return past.algorithm_of(row) == first.algorithm_of(name)
+
     # A momentum that is new begins with its first update.
-    origins = {} if moments else {name: row for row, name in owners.items() if name}
-    for key in moments.keys() & arrival.moments.keys():
+    origins = {name: row for row, name in owners.items() if name and not keeps(first, name)}
+    for key in (shared := sorted(moments.keys() & arrival.moments.keys())):
+        takers = {row: n if n and key in keeps(first, n) else None for row, n in owners.items()}
+        lacking = {row for row in owners if past and key not in keeps(past, row)}
         saved = arrival.moments[key]
-        moments[key], origins = _moments.carried(key, moments[key], rows, saved, owners)
-        if not origins and not first.request.plan.on_load:
-            raise PlanError(
-                f"none of the saved leaves, such as {some(saved)}, is among the parameters",
-                f"Their names look like {some(rows)}. Is the tree nested as it was? If they were "
-                "renamed, say how in `on_load.rename`.",
-            )
+        moments[key], found = _moments.carried(
+            key, moments[key], rows, saved, takers, lacking, fits
+        )
+        origins |= found
+    if shared and not (origins or any(owners.values()) or first.request.plan.on_load):
+        raise PlanError(
+            f"none of the saved leaves, such as {some(saved)}, is among the parameters",
+            f"Their names look like {some(rows)}. Is the tree nested as it was? If they were "
+            "renamed, say how in `on_load.rename`.",
+        )
     counts = {name: arrival.counts[row] for name, row in origins.items()}
     ratios = {} if arrival.change.warning else arrival.ratios
     curves = _curves.register(first, timeline.era)

@@ -12,7 +12,7 @@ import numpy as np
 from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, quote, some
 from lrplan._run import Timeline
-from lrplan._updates.rules import moment_names
+from lrplan._updates.rules import moments_of
 from lrplan.optax._names import is_box, named_leaves, unboxed
 from lrplan.optax._state import (
     Fingerprints,
@@ -96,7 +96,7 @@ def read_plan(node: Fields) -> SavedPlan:
     rows, moments = row_names(past), node.get("moments")
     counts = _whole(node, "count", (len(rows),))
     marks = Fingerprints(*_whole(node, "marks", (len(Fingerprints._fields),)))
-    if _fields(moments).keys() != set(moment_names(past.era.optimizer)):
+    if _fields(moments).keys() != set(moments_of(past.era.optimizers.values())):
         raise damaged("its moments do not go with its record")
     if marks.updated_by != marks.plan and not past.era.step <= marks.since <= past.step:
         raise damaged("its marks do not go with its record")
@@ -144,7 +144,7 @@ def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, list[str]]
             values = {name: step for key, (name, _) in now.items() if key.endswith("gradient_step")}
             pending += sum(int(a) for key, (_, a) in then.items() if key.endswith("mini_step"))
             lost += [name for name, _ in now.values() if _BOOKKEEPING.isdisjoint(name.split("."))]
-        arrays |= {name: replaced(arrays[name], value) for name, value in values.items()}
+        arrays |= {name: replaced(arrays[name], value, value) for name, value in values.items()}
     losses = [f"{pending} accumulated micro-batches are dropped"] if pending else []
     if lost:
         losses.append(f"the wrappers around the plan changed, and start fresh: {some(lost)}")

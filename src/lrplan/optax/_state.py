@@ -11,11 +11,13 @@ from lrplan._checkpoints import packed
 from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, some
 from lrplan._run import Binding, Controller, Run, Timeline, controller_of, run_for
+from lrplan.optax import _monitor
 from lrplan.optax._names import is_box, unboxed
+from lrplan.optax._sharding import place_for
 
 
 class PlanState(NamedTuple):
-    """Its structure depends on the parameters and the algorithm alone. Vectors have a row each."""
+    """Its structure depends only on the parameters and algorithms. Vectors have a row each."""
 
     step: Any
     count: Any  # each row's own updates, so that a thawed one gets Adam's first step
@@ -23,7 +25,7 @@ class PlanState(NamedTuple):
     peak: Any  # under which they were made
     ratio: Any  # the last trust ratios
     marks: Any  # see Fingerprints
-    record: Any  # the run's state, compressed into a buffer of fixed size
+    record: Any  # the run's state, compressed into a buffer of fixed size; see also _monitor
     moments: dict[str, Any]
 
 
@@ -60,11 +62,15 @@ def timeline_of(record: Any, step: Any) -> Timeline:
 
 
 def record_of(timeline: Timeline) -> Any:
-    return np.frombuffer(packed.pack(timeline), np.uint8)
+    spare = _monitor.room(len(timeline.era.model.params))
+    return np.frombuffer(packed.pack(timeline, spare), np.uint8)
 
 
-def replaced(old: Any, values: Any) -> Any:
-    """New values with the old array's type and place, so that nothing is compiled again."""
+def replaced(old: Any, values: Any, saved: Any = None) -> Any:
+    """New values with the old array's type and place, so that nothing is compiled again.
+
+    The `saved` array that they stand for has a say in the place.
+    """
 
     def like(array: Any) -> Any:
         new = (
@@ -72,8 +78,8 @@ def replaced(old: Any, values: Any) -> Any:
             if isinstance(values, jax.Array)
             else np.asarray(values, array.dtype)
         )
-        if getattr(array, "committed", False):
-            return jax.device_put(new, array.sharding)
+        if (sharding := place_for(array, saved)) is not None:
+            return jax.device_put(new, sharding)
         return jax.numpy.array(new)
 
     return jax.tree.map(like, old)
@@ -160,6 +166,7 @@ def run_of(opt_state: Any) -> Run:
     )
     controller.binding = _Snapshot({name: ratio for name, ratio, count in rows if count})
     controller.warn_if_past_total()
+    _monitor.read(controller, marks.plan, row_names(timeline), unboxed(state.record))
     return run_for(controller)
 
 
@@ -173,12 +180,13 @@ def with_run(opt_state: Any, run: Run) -> Any:
     Raises:
         PlanError: If the run has another plan or another step than the state.
 
-    >>> import jax.numpy as jnp, lrplan.optax
-    >>> state = lrplan.optax.optimizer({"lr": 1}).init({"w": jnp.ones(2)})
-    >>> run = run_of(state)
-    >>> run.scale(0.5)
-    >>> run_of(with_run(state, run)).lr("w")
-    0.5
+    Examples:
+        >>> import jax.numpy as jnp, lrplan.optax
+        >>> state = lrplan.optax.optimizer({"lr": 1}).init({"w": jnp.ones(2)})
+        >>> run = run_of(state)
+        >>> run.scale(0.5)
+        >>> run_of(with_run(state, run)).lr("w")
+        0.5
     """
     state = only_state(opt_state)
     held, timeline = (controller_of(each).timeline() for each in (run_of(opt_state), run))
@@ -194,9 +202,11 @@ def with_run(opt_state: Any, run: Run) -> Any:
             f"the run is at update {timeline.step:,}, but the state is at {held.step:,}",
             "Take a new run with run_of(state) for each adjustment.",
         )
+    rows = row_names(timeline)
+    record = _monitor.kept(record_of(timeline), unboxed(state.record), len(rows))
     new = state._replace(
-        factor=replaced(state.factor, factors(timeline, row_names(timeline))),
-        record=replaced(state.record, record_of(timeline)),
+        factor=replaced(state.factor, factors(timeline, rows)),
+        record=replaced(state.record, record),
     )
     if is_box(state.factor) and hasattr(opt_state, "opt_state"):
         state.factor[...], state.record[...] = unboxed(new.factor), unboxed(new.record)

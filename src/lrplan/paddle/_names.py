@@ -34,6 +34,13 @@ def describe(model: Any) -> tuple[Model, dict[str, Any]]:
     return Model(params, multipliers=multipliers, structure=structure), tensors
 
 
+def layers_in(part: Any) -> Iterator[Any]:
+    if isinstance(part, paddle.nn.Layer):
+        yield from part.sublayers(include_self=True)
+    elif isinstance(part, Mapping):
+        yield from (layer for child in part.values() for layer in layers_in(child))
+
+
 def _unwrapped(part: Any) -> Any:
     return part._layers if isinstance(part, paddle.DataParallel) else part
 

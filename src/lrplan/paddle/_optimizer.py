@@ -17,14 +17,17 @@ from lrplan._run import (
     Controller,
     Era,
     Request,
+    Sums,
     TotalLike,
     Units,
     announce,
     controller_of,
+    interval_of,
     run_for,
 )
 from lrplan._schedules.maths import SCALAR
-from lrplan._updates import interrupts, rules
+from lrplan._updates import figures, interrupts, rules
+from lrplan.paddle._axes import muon_axes
 from lrplan.paddle._names import describe
 from lrplan.paddle._statistics import check_statistics, hold_statistics
 from lrplan.paddle._weights import Weights, gradient_of
@@ -41,6 +44,7 @@ def optimizer(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     grad_clip: Any = None,
+    monitor: int | None = None,
 ) -> PlannedOptimizer:
     """The plan's optimizer, with a `.run`, and no scheduler to step.
 
@@ -54,6 +58,7 @@ def optimizer(
         samples_per_update: For lengths in samples, over all ranks and accumulation.
         tokens_per_update: For lengths in tokens, likewise.
         grad_clip: One of Paddle's clips, such as `paddle.nn.ClipGradByGlobalNorm`.
+        monitor: Measure every so many updates, from update 0, for `run.stats()`.
 
     Raises:
         PlanError: If the plan has a mistake, the graph is static, or a parameter has a regularizer.
@@ -62,7 +67,7 @@ def optimizer(
     described, tensors = describe(model)
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     controller = Controller.start(Request.of(plan, total, units), described)
-    return PlannedOptimizer(controller, Weights(model, tensors), grad_clip)
+    return PlannedOptimizer(controller, Weights(model, tensors), grad_clip, interval_of(monitor))
 
 
 def _require_dynamic_mode() -> None:
@@ -84,6 +89,7 @@ def _where(condition: Any, yes: Any, no: Any) -> Any:
 _ARRAYS = types.SimpleNamespace(
     sqrt=paddle.sqrt,
     where=_where,
+    transpose=paddle.transpose,
     minimum=lambda a, b: paddle.minimum(a, _tensor(b, a)),
     maximum=lambda a, b: paddle.maximum(a, _tensor(b, a)),
     norm=lambda x: paddle.sqrt(paddle.sum(x * x)),
@@ -101,12 +107,15 @@ def _stored(array: Any) -> Any:
 
 class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[misc]
     _applied: Era | None = None
+    _interval = 0  # of monitoring
 
-    def __init__(self, controller: Controller, weights: Weights, grad_clip: Any) -> None:
+    def __init__(
+        self, controller: Controller, weights: Weights, grad_clip: Any, interval: int
+    ) -> None:
         # With those that the user froze: once unfrozen, they must be unscaled and cleared too.
         super().__init__(0.0, list(weights.tensors.values()), grad_clip=grad_clip)
         self.run = run_for(controller)
-        self._weights = weights
+        self._weights, self._interval = weights, interval
         self._multi_precision = True  # amp.decorate(master_weight=False) turns it off
         self._counts: dict[str, int] = {}
         self._moments: dict[str, rules.Moments] = {}
@@ -125,11 +134,13 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
 
     def check(self, era: Era) -> None:
         check_statistics(self._weights.model, era)
+        muon_axes(self._weights, era)
 
     def apply(self) -> None:
         controller = controller_of(self.run)
         if controller.era is not self._applied:
             hold_statistics(self._weights.model, self._weights.tensors, controller)
+            self._axes = muon_axes(self._weights, controller.era)
             self._applied = controller.era
 
     def trust_ratios(self) -> dict[str, float]:
@@ -174,18 +185,28 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             pairs = self._grad_clip(pairs)
         rates, decays = era.next_rates(step), era.next_decays(step)
         scheduled = era.scheduled_options(step)
+        is_measured, sums = self._interval and step % self._interval == 0, {}
         with interrupts.held_back():
             for name, (_, grad) in zip(names, pairs, strict=True):
                 index, count = era.index_of[name], self._counts.get(name, 0) + 1
-                optimizer, trust = era.groups[index].optimizer, era.groups[index].trust
-                options = optimizer.__dict__ | scheduled[era.groups[index].optimizer_number]
-                debias = rules.debiasing(optimizer, options, count, SCALAR)
-                trusts = [(None, trust)] if trust else []
-                args = rules.UpdateArgs(rates[index], decays[index] or None, debias, trusts)
-                self._update(name, _widened(grad), optimizer, options, args)
+                group, decay = era.groups[index], decays[index] or None
+                options = group.optimizer.__dict__ | scheduled[group.optimizer_number]
+                debias = rules.debiasing(group.optimizer, options, count, SCALAR)
+                trusts = [(None, group.trust)] if group.trust else []
+                layout = self._axes.get(name, (None, 1))
+                args = rules.UpdateArgs(rates[index], decay, debias, trusts, *layout)
+                before = self._weights.tensors[name].clone() if is_measured else None
+                self._update(name, _widened(grad), group.optimizer, options, args)
                 self._counts[name] = count
                 controller.set_step(step + 1)  # it counts once a weight has moved, come what may
+                if is_measured:
+                    sums[name] = self._sums(name, before, grad)
             controller.set_step(step + 1)
+        if is_measured:
+            for name, weight in self._weights.tensors.items():
+                if name not in sums and not weight.stop_gradient:
+                    sums[name] = self._sums(name, weight, paddle.zeros_like(weight))
+            controller.record(step, sums)
         controller.warn_if_past_total()
 
     def _update(
@@ -209,6 +230,15 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
         self._moments[name] = {**moments, _MASTER: wide} if has_master else moments
         if ratio is not None:
             self._ratios[name] = ratio
+
+    def _sums(self, name: str, before: Any, grad: Any) -> Sums:
+        def total(values: Any) -> float:
+            return float(values.sum())
+
+        weight = self._weights.tensors[name]
+        found = figures.sums(*map(_widened, (before, grad, weight)), total)
+        # A master copy keeps what rounding takes from the weight.
+        return Sums(*found, weight.element_size() == 2 and not self._multi_precision)
 
     def get_lr(self) -> float:
         """The highest rate of the next update."""

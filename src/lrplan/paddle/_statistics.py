@@ -1,13 +1,12 @@
 """`freeze_stats`: batch norm runs in evaluation mode while its parameters are frozen."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import paddle
 
 from lrplan._errors import PlanError
 from lrplan._run import Controller, Era
+from lrplan.paddle._names import layers_in
 
 # Only the latest plan over a layer is asked, and none over a copy of the layer.
 _HELD: "weakref.WeakKeyDictionary[Any, tuple[Any, list[str]]]" = weakref.WeakKeyDictionary()
@@ -17,7 +16,7 @@ _RESTORE = "_lrplan_training"
 def check_statistics(model: Any, era: Era) -> None:
     if not era.request.plan.freeze_stats:
         return
-    layers = list(_layers(model))
+    layers = list(layers_in(model))
     if not layers or any(
         hasattr(layer.forward, "concrete_program_specify_input_spec") for layer in layers
     ):
@@ -31,7 +30,7 @@ def check_statistics(model: Any, era: Era) -> None:
 
 def hold_statistics(model: Any, tensors: Mapping[str, Any], controller: Controller) -> None:
     name_of = {id(tensor): name for name, tensor in tensors.items()}
-    for layer in _layers(model):
+    for layer in layers_in(model):
         own = [id(tensor) for tensor in layer.parameters(include_sublayers=False)]
         if "_variance" in layer._parameters:
             _HELD[layer] = weakref.ref(controller), [name_of[i] for i in own if i in name_of]
@@ -39,13 +38,6 @@ def hold_statistics(model: Any, tensors: Mapping[str, Any], controller: Controll
             if controller.era.request.plan.freeze_stats and _before not in hooks:
                 layer.register_forward_pre_hook(_before)
                 layer.register_forward_post_hook(_after)
-
-
-def _layers(part: Any) -> Iterator[Any]:
-    if isinstance(part, paddle.nn.Layer):
-        yield from part.sublayers(include_self=True)
-    elif isinstance(part, Mapping):
-        yield from (layer for child in part.values() for layer in _layers(child))
 
 
 def _before(layer: Any, inputs: Any) -> None:
