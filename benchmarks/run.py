@@ -8,6 +8,7 @@ from pathlib import Path
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
+import adopting
 import core
 import jax
 import jax_steps
@@ -33,6 +34,7 @@ BENCHMARKS = [
     core.binding,
     core.adjusting,
     core.growth,
+    adopting.comparing,
     jax_steps.jax_adamw,
     jax_steps.jax_lars,
     jax_steps.jax_lamb,

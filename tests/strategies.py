@@ -22,6 +22,11 @@ formulas = st.one_of(
     phase("cosine", ends),
     phase("polynomial", {**ends, "power": powers}),
     phase("cooldown", {**ends, "power": powers}),
+    phase(
+        "arc",
+        {**ends, "begin": st.just(0.25), "end": st.sampled_from([0, 0.8])},
+        shape=st.sampled_from(["cosine", "polynomial", "exponential", "tanh"]),
+    ),
     phase("hold", {"start": levels}),
     phase("exponential", stairs, factor=st.sampled_from([0, 0.5, 0.99, 1.01])),
     phase("inverse_time", {**stairs, "power": powers}, factor=levels),

@@ -1,4 +1,4 @@
-"""`stair`, `over` and `shape`."""
+"""`stair`, `over`, `shape` and `arc`."""
 
 import json
 import math
@@ -33,11 +33,33 @@ def wave(x):
         (cosine(20, over=25, stair=5), lambda u: wave(u // 5 / 5)),
         (lrplan.polynomial(20, power=2, over=40, stair=4), lambda u: (1 - u // 4 / 10) ** 2),
         (lrplan.cooldown(20, over=40, stair=4), lambda u: 1 - math.sqrt(u // 4 / 10)),
+        ({"arc": {"length": 20, "begin": 0.25}}, lambda u: wave(0.25 + 0.75 * u / 20)),
+        ({"arc": {"length": 20, "end": 2, "bend": 2}}, lambda u: wave(min(u / 10, 1) ** 2)),
+        (
+            {"arc": {"length": 20, "shape": "polynomial", "begin": 1, "end": 0, "power": 2}},
+            lambda u: (u / 20) ** 2,
+        ),
+        (
+            {"arc": {"length": 20, "shape": "tanh", "begin": -7, "end": 3, "stair": 2}},
+            lambda u: (1 - math.tanh(u // 2 - 7)) / 2,
+        ),
+        (
+            {"arc": {"length": 20, "shape": "exponential", "power": math.log(10)}},
+            lambda u: (0.1 ** (u / 20) - 0.1) / 0.9,
+        ),
     ],
     ids=lambda value: "" if callable(value) else repr(value),
 )
 def test_each_follows_its_formula(spec, formula):
     assert values(spec, range(20)) == close([formula(u) for u in range(20)])
+
+
+@pytest.mark.parametrize("shape", ["cosine", "polynomial", "exponential", "tanh"])
+def test_an_arc_that_rises_mirrors_one_that_falls(shape):
+    keys = {"length": 20, "shape": shape, "begin": 0.3, "end": 1.2}
+    keys |= {"power": 2} if shape in ("polynomial", "exponential") else {}
+    rising = values({"arc": {**keys, "start": 0, "to": 1}}, range(21))
+    assert [1 - each for each in values({"arc": keys}, range(21))] == close(rising)
 
 
 def test_stairs_count_from_the_beginning_of_their_phase():
@@ -68,6 +90,7 @@ def test_a_longer_cycle_has_more_stairs_and_not_wider_ones():
         ({"cosine": {"over": "0.1%"}}, ["cosine.over", "less than one update"]),
         ({"cosine": {"stair": "1 epoch"}}, ["cosine.stair", "updates_per_epoch"]),
         ({"cosine": {"stair": True}}, ["cosine.stair", "not a length"]),
+        ({"arc": {"power": 2}}, ["arc.power", "no effect"]),
         ({"warmup": {"over": 5}}, ["warmup.over", "unknown key"]),
         ({"warmup": {"shape": "cubic"}}, ["warmup.shape", "log"]),
     ],

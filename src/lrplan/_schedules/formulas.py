@@ -109,7 +109,8 @@ class Decay(Schedule):
 
     def covered(self, done: Number, left: Number, xp: Math) -> Number:
         """The share of the way that lies behind."""
-        return 1 - self.remaining(done, left, xp)
+        # Compiled float32 may round `left` to just above 1, which would give a rate below 0.
+        return xp.where(done > 0, 1 - self.remaining(done, left, xp), 0.0)
 
     def value(self, u: Number, xp: Math) -> Number:
         done, left = u / self.length, (self.length - u) / self.length

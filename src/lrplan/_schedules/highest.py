@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from lrplan._errors import PlanError
-from lrplan._schedules import formulas
+from lrplan._schedules import arc, formulas
 from lrplan._schedules.curves import (
     Combined,
     Constant,
@@ -41,7 +41,7 @@ def _candidates(curve: Curve, first: int, last: int) -> Iterator[int]:
     match curve:
         case Constant() | Staired():
             pass
-        case Placed(formula) if type(formula).__module__ == formulas.__name__:
+        case Placed(formula) if type(formula).__module__ in (formulas.__name__, arc.__name__):
             pass  # each only rises, or only falls
         case Stairs(boundaries):
             yield from (step for step in boundaries if first < step < last)

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback
 
 from lrplan._errors import PlanError, warn
 from lrplan._run import Run, controller_of
+from lrplan.torch._adopt.stand_in import StandIn
 from lrplan.torch._optimizer import binding_of
 from lrplan.transformers import _progress
 from lrplan.transformers._arguments import Overridden
@@ -19,7 +20,7 @@ from lrplan.transformers._stock import replaced, unwrapped
 
 
 def has_foreign_scheduler(trainer: Any) -> bool:
-    is_ours = isinstance(trainer.lr_scheduler, Reporter | None)
+    is_ours = isinstance(trainer.lr_scheduler, Reporter | StandIn | None)
     return not is_ours and not trainer._created_lr_scheduler
 
 
