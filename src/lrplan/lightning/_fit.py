@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+import torch
+
 from lrplan._errors import PlanError, warn
 from lrplan._run import Controller, Request, Units, controller_of
 from lrplan.lightning._checks import check_no_scheduler
@@ -10,7 +12,13 @@ from lrplan.lightning._sizes import keep_data, load_data, sizes_of
 from lrplan.torch._optimizer import PlannedOptimizer, binding_of
 from lrplan.torch._params.names import entries_of
 
-_HOOKS = ("on_fit_start", "on_train_start", "on_train_batch_start", "on_train_end")
+_HOOKS = (
+    "on_fit_start",
+    "on_train_start",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_train_end",
+)
 
 
 class Fit:
@@ -31,6 +39,7 @@ class Fit:
         self._done = (self._updates_done(), trainer.current_epoch) if goes_on else (0, 0)
         self.supplied = self._sizes()
         self._seen: Any = None
+        self._logged: int | None = None  # the measured update
         self._first_epoch: int | None = None
         self._told_of_sizes = self._told_of_hunger = False
 
@@ -48,10 +57,16 @@ class Fit:
         callback._lrplan = self
         trainer.callbacks = [*trainer.callbacks, callback]
 
+    def _place(self) -> int | None:
+        """Among the trainer's optimizers. Wrappers, as DeepSpeed's, pass the binding on."""
+        bindings = [getattr(each, "_lrplan", None) for each in self._trainer.optimizers]
+        ours = binding_of(self._optimizer)
+        return bindings.index(ours) if ours in bindings else None
+
     def _is_in_use(self) -> bool:
         """Its callback leaves the trainer once another optimizer has taken this one's place."""
         trainer = self._trainer
-        if any(getattr(each, "optimizer", each) is self._optimizer for each in trainer.optimizers):
+        if self._place() is not None:
             return True
         trainer.callbacks = [c for c in trainer.callbacks if getattr(c, "_lrplan", 0) is not self]
         return False
@@ -94,6 +109,19 @@ class Fit:
         self._check_sizes()
         if trainer.current_epoch - self._first_epoch >= (trainer.check_val_every_n_epoch or 1):
             self._tell_if_unfed()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        run = self._optimizer.run
+        measured = controller_of(run).measurement()
+        if measured is None or measured.step == self._logged or not self._is_in_use():
+            return
+        self._logged = measured.step
+        prefix = f"optimizer_{self._place()}/" if len(trainer.optimizers) > 1 else ""
+        logs = {prefix + key: value for key, value in run.logs().items()}
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in logs.items()})
+        step = trainer.fit_loop.epoch_loop._batches_that_stepped  # noqa: SLF001 - as `log` counts
+        for logger in trainer.loggers:
+            logger.log_metrics(logs, step=step)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if self._first_epoch is not None and not trainer.fast_dev_run and self._is_in_use():
@@ -142,7 +170,7 @@ def _updates_of_earlier_optimizer(trainer: Any, parts: Any) -> int | None:
     """The count of the plan that trained these parameters until now, if one did."""
     ours = {id(entry.tensor) for entry in entries_of(parts).values()}
     for optimizer in trainer.optimizers:
-        held = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
-        if isinstance(optimizer, PlannedOptimizer) and not ours.isdisjoint(held):
-            return optimizer.run.step
+        binding = getattr(optimizer, "_lrplan", None)
+        if binding and any(id(tensor) in ours for _, tensor in binding.groups.named_tensors()):
+            return int(binding.run.step)
     return None

@@ -25,6 +25,7 @@ def optimizer(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
+    monitor: int | None = None,
 ) -> PlannedOptimizer:
     """An optimizer to return from `configure_optimizers`, over the module or its part `model`.
 
@@ -39,6 +40,7 @@ def optimizer(
         samples_per_update: For lengths in samples, over all ranks and accumulation.
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
+        monitor: Measure every so many updates, from update 0, and send the figures to the loggers.
 
     Raises:
         PlanError: If the plan has a mistake, there is no trainer yet, or the trainer has a
@@ -61,7 +63,7 @@ def optimizer(
     fit = Fit(trainer, parts, module.automatic_optimization or model is None, wanted)
     sizes = {**given, "total": total, **fit.supplied}
     planned = lrplan.torch.optimizer(
-        parts, plan, tokens_per_update=tokens_per_update, watch=watch, **sizes
+        parts, plan, tokens_per_update=tokens_per_update, watch=watch, monitor=monitor, **sizes
     )
     fit.follow(planned)
     return planned

@@ -11,6 +11,7 @@ from lrplan._plan.files import PlanFile
 from lrplan._run import Binding, Controller, Era, Run, controller_of, run_for
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
 from lrplan.torch._checks import (
+    Engine,
     check_not_under_deepspeed,
     check_plan_suits,
 )
@@ -47,6 +48,7 @@ class TorchBinding(Binding):
         self.checkpointer = Checkpointer(groups, self.freezer, self.stepper)
         self.meter = Meter(groups)
         self.edits: AgreedEdits | None = None
+        self.engine: Engine | None = None
         self.plan_defaults: Mapping[str, Any] = {}
         self._tensors = TensorWatch(groups, self.stepper.has_known_moments)
         self._witness = Witness()
@@ -85,6 +87,8 @@ class TorchBinding(Binding):
         return self
 
     def check(self, era: Era) -> None:
+        if self.engine:
+            self.engine.check(era)
         check_plan_suits(self.stepper.stock, self.groups, era)
         check_obeys(self.conduct, self.groups, era)
         self._check_model(era)
@@ -152,6 +156,8 @@ class TorchBinding(Binding):
             self.freezer.apply(era, step, self.checkpointer.primed)
             self._inspected = False
         self.groups.write(era, step, anew, turns)
+        if self.engine:
+            self.engine.write()
 
     def mean_over_ranks(self, value: float) -> float:
         return mean_over_ranks(value, next(self.groups.named_tensors())[1].device)
@@ -192,6 +198,9 @@ class TorchBinding(Binding):
         self._tell_of_overruling()
         groups.check_untouched()
         check_rates(self.conduct, groups, era, [step])
+        if self.engine and self.engine.holds_weights:
+            self.freezer.drop_gradients(era, step)
+            return True
         weights = self._tensors.checked(self.freezer.modules)
         if self.freezer.drop_gradients(era, step):
             self._inspected = False
@@ -205,7 +214,8 @@ class TorchBinding(Binding):
         if not self._inspected or not has_gradients:
             if self.follow_model():
                 return self._prepare(has_closure)
-            check_not_under_deepspeed()
+            if not self.engine:
+                check_not_under_deepspeed()
             self._tensors.check_none_is_flattened()
             self._check_model(era)
             self._inspected, self.lookout.due = True, 0

@@ -54,8 +54,19 @@ class Engine:
 
     holds_weights = False  # in buffers of its own, which it updates with a twin of the optimizer
 
+    def __init__(self, lacks_stages: bool) -> None:
+        """`lacks_stages` if it runs a pipeline, and the plan sees only this rank's stage."""
+        self._lacks_stages = lacks_stages
+
     def check(self, era: Era) -> None:
         """Raise if the engine rules this era out."""
+        found = era.resolutions.values() if self._lacks_stages else ()
+        if any(each.depth is not None or each.role is not None for each in found):
+            raise PlanError(
+                "the plan needs each layer's depth or role in the whole model, but this is one "
+                "stage of a DeepSpeed pipeline",
+                "Pass whole=, an nn.Sequential of all the layers on the meta device.",
+            )
 
     def write(self) -> None:
         """The optimizer's groups have been written."""

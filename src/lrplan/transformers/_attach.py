@@ -4,7 +4,7 @@ from typing import Any
 
 from lrplan._errors import PlanError
 from lrplan._plan.plan import PlanSource, load_with
-from lrplan._run import TotalLike, Units
+from lrplan._run import TotalLike, Units, interval_of
 from lrplan.torch._checks import check_deepspeed_config
 from lrplan.torch._ranks import edits_of
 from lrplan.transformers._optimizers import Order
@@ -20,6 +20,7 @@ def attach(
     samples_per_update: float | None = None,
     tokens_per_update: float | None = None,
     watch: bool = False,
+    monitor: int | None = None,
     keep_optimizer: bool = False,
 ) -> None:
     """Make `trainer.train()` obey the plan. A second call replaces the plan.
@@ -36,6 +37,7 @@ def attach(
         samples_per_update: For lengths in samples, over all ranks and accumulation.
         tokens_per_update: For lengths in tokens, likewise.
         watch: Whether to follow edits to the plan's file while training.
+        monitor: Measure every so many updates, from update 0, and add the figures to the logs.
         keep_optimizer: Whether to govern the optimizer that the trainer builds, from `optim`,
             `optimizer_cls_and_kwargs` or a subclass's methods, rather than to build the plan's.
 
@@ -53,7 +55,8 @@ def attach(
     edits_of(plan, watch)  # to refuse now what cannot be watched
     given = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)._written()
     given |= {} if total is None else {"total": total}
-    (takeover or Takeover(trainer)).take(Order(plan, given, watch, keep_optimizer))
+    order = Order(plan, given, watch, keep_optimizer, interval_of(monitor))
+    (takeover or Takeover(trainer)).take(order)
 
 
 def _check_supported(trainer: Any) -> None:

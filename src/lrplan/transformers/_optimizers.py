@@ -27,6 +27,7 @@ class Order(NamedTuple):
     sizes: dict[str, Any]  # the total and the units
     watch: bool
     keeps: bool
+    monitor: int
 
 
 class Optimizers:
@@ -37,6 +38,7 @@ class Optimizers:
         self.is_own = False  # the user gave it, so it cannot be built again
         self.is_spent = False  # a train() has begun with it
         self._order: Order | None = None
+        self._monitors = False
         self._built_from: Any = None
         self._added: _stock.Parts = {}
         self._stock_names: list[list[str]] | None = None
@@ -61,10 +63,16 @@ class Optimizers:
             self._build(model, order, builder)
         elif self.is_spent or order != self._order:
             _restart(self.current, order)
+        self.monitor(order.monitor)
         self._order, self._built_from = order, self._sources(model, order)
         self.is_own, self._left_behind = given is not None or self.has_own(), None
         self.is_spent = False
         return self.current
+
+    def monitor(self, interval: int) -> None:
+        """An optimizer that came with a `monitor` of its own keeps that, unless one is given."""
+        if interval or self._monitors:
+            binding_of(self.current).meter.interval, self._monitors = interval, bool(interval)
 
     def _sources(self, model: nn.Module, order: Order) -> Any:
         entries = entries_of(parts_of(model)).values()
@@ -118,7 +126,13 @@ class Optimizers:
         parts = {"": model, **added}
         names = _names_in(optimizer, parts)
         self.current = lrplan.torch.attach(
-            optimizer, parts, order.plan, 0, watch=order.watch, **order.sizes
+            optimizer,
+            parts,
+            order.plan,
+            0,
+            watch=order.watch,
+            monitor=order.monitor or None,
+            **order.sizes,
         )
         self._added, self._stock_names = added, names
 

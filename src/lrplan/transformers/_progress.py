@@ -53,7 +53,7 @@ def load(
     naming = loader.naming(functools.partial(_with_names, checkpoint, stock_names))
     with naming as has_loaded, replaced(transformers.trainer, **instead):
         stock_load(checkpoint)
-    return has_loaded()
+    return has_loaded() or trainer.is_deepspeed_enabled  # its engine has loaded it before
 
 
 def _with_names(
@@ -101,5 +101,7 @@ def _skipped(trainer: Any, checkpoint: str, count: int) -> bool:
     """Trainer counts steps that apply no update, as after an overflow. The run does not."""
     if (recorded := getattr(trainer.lr_scheduler, "skipped", None)) is not None:
         return bool(recorded == count)
+    if trainer.is_deepspeed_enabled:
+        return bool(trainer.model_wrapped.skipped_steps == count)
     scales = trainer.args.fp16 or trainer.accelerator.scaler is not None
     return count > 0 and (scales or Path(checkpoint, "scaler.pt").is_file())

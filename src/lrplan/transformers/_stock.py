@@ -27,7 +27,8 @@ def replaced(holder: Any, **attributes: Any) -> Iterator[None]:
 def unwrapped(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    return optimizer
+    binding = getattr(optimizer, "_lrplan", None)
+    return binding.groups.optimizer if binding and binding.engine else optimizer
 
 
 def build(trainer: Any, builder: Callable[[], Any], parts: Parts) -> Optimizer:

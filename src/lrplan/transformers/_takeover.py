@@ -181,6 +181,7 @@ class Takeover(TrainerCallback):  # type: ignore[misc]
         run, order = self._run, self._order
         if order is not self._in_force:  # a callback has attached another plan
             run.change(order.plan, **order.sizes)
+            self.optimizers.monitor(order.monitor)
             self._in_force = order
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

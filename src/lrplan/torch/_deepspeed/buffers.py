@@ -42,8 +42,8 @@ _WHOLE_TENSORS = "Use ZeRO stage 0 in float32, or shard with FSDP2: both keep te
 class Buffers(Engine):
     holds_weights = True
 
-    def __init__(self, binding: TorchBinding) -> None:
-        """It changes nothing, so that a refused optimizer can still be used."""
+    def __init__(self, binding: TorchBinding, lacks_stages: bool) -> None:
+        super().__init__(lacks_stages)
         self._binding, groups = binding, binding.groups
         self.names: list[list[str]] = []  # for each of the twin's groups
         self._copied: list[dict[str, Any]] = []
@@ -108,6 +108,7 @@ class Buffers(Engine):
         self.write()
 
     def check(self, era: Era) -> None:
+        super().check(era)
         trained = [group for group in era.groups if not group.user_frozen]
         algorithms = sorted({era.algorithm_of(group.names[0]) for group in trained})
         if any("muon" in algorithm.lower() for algorithm in algorithms):
@@ -191,6 +192,9 @@ class Buffers(Engine):
             theirs.update({key: was[key] for key in was.keys() & {*INCIDENTAL, "name"}})
             theirs["moe"] = was.get("moe", False)
         self._copied = []
+        for state in self._twin.state.values():
+            if "step" in state:  # from a universal checkpoint, all would count up one tensor
+                state["step"] = copy.deepcopy(state["step"])
 
 
 def _twin_of(planned: Optimizer, stock: Any, groups: list[ParamGroup]) -> Optimizer:

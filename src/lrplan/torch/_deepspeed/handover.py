@@ -56,21 +56,20 @@ def _configure(engine: Any, configure: Callable[..., None], given: Any, paramete
         configure(engine, given, parameters)
         return
     _check_engine(engine, binding)
-    engine.client_optimizer = given  # nothing else need keep it alive
+    engine.client_optimizer = given  # if a function built it, nothing else keeps it alive
     binding.follow_model()
     binding.freezer.stop_skipping(binding.controller.era, binding.controller.step)
-    buffers = None
+    stages = engine.module.num_stages if engine.pipeline_parallelism else 1
+    lacks_stages = stages > 1 and not binding.groups.is_stage
     if engine.zero_optimization() or engine.get_data_types()[0] is not torch.float32:
-        if binding.meter.interval and engine.mp_world_size > 1:
-            raise PlanError(
-                "monitor cannot measure what DeepSpeed splits by tensor parallelism", "Remove it."
-            )
-        buffers = Buffers(binding)
+        buffers = Buffers(binding, lacks_stages)
         _allow_as_stock(engine, configure, buffers, parameters)
         buffers.follow(engine.optimizer)
+        binding.engine = buffers
     else:
+        (plain := Engine(lacks_stages)).check(binding.controller.era)
         configure(engine, given, parameters)
-    binding.engine = buffers or Engine()
+        binding.engine, buffers = plain, None
     Checkpoints(engine, binding, buffers)
 
 
@@ -98,6 +97,8 @@ def _check_engine(engine: Any, binding: TorchBinding) -> None:
             "DeepSpeed was given a scheduler beside a plan's optimizer",
             "Pass none, and write the schedule in the plan.",
         )
+    if binding.meter.interval and engine.mp_world_size > 1:
+        raise PlanError("monitor cannot measure what tensor parallelism splits", "Remove it.")
     zero = engine._config.zero_config.model_dump()
     bypasses = [name for name, is_set in _BYPASSES.items() if is_set(zero)]
     for name in bypasses + ["deepcompile"] * engine.is_deepcompile_enabled():
