@@ -4,8 +4,9 @@ PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Where pyenv provides python3.10, PYENV_VERSION makes it choose its latest 3.10.
 OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 OLDEST = .venv-oldest/bin
+DEVICE ?= cuda
 
-.PHONY: demo test test-oldest test-peers lint wheel docs benchmarks pictures
+.PHONY: demo test test-oldest test-peers gpu lint wheel docs benchmarks pictures
 
 demo: .venv/for-demo
 	$(BIN)/python examples/finetune.py
@@ -23,6 +24,13 @@ test-oldest: .venv-oldest/ready
 # DeepSpeed compiles its optimizer for offloading with the ninja that it finds on the PATH.
 test-peers: .venv-peers/ready
 	PATH="$(CURDIR)/.venv-peers/bin:$$PATH" .venv-peers/bin/pytest -n 2 -rfEs tests/peers
+
+# With DEVICE=cpu it runs the same code, but for what only CUDA has.
+gpu: export TORCH_TEST_DEVICE = $(DEVICE)
+gpu: .venv/for-tests
+	$(BIN)/pytest -rfEs tests/gpu
+	$(BIN)/pytest -rfEs tests/conformance -k "not (optax or keras or paddle) or torch-paddle"
+	$(MAKE) benchmarks ONLY="lars lamb layer_decay"
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Optimizer steps in PyTorch, beside timm's and pytorch-optimizer's."""
 
+import os
 import warnings
 
 import pytorch_optimizer
@@ -12,8 +13,12 @@ from timing import in_turns, report
 
 import lrplan.torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = os.environ.get("TORCH_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
 SCHEDULE = [{"warmup": 10}, {"cosine": 10**6}]
+
+
+def wait():
+    torch.get_device_module(DEVICE).synchronize()
 
 
 def with_gradients(name):
@@ -49,11 +54,14 @@ def compare(title, architecture, builders):
 
         def step():
             optimizer.step()
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
+            wait()
 
-        # Some peers scale the gradients in place, which would drive them to denormal numbers.
-        return step, lambda: torch._foreach_copy_([param.grad for param in params], grads)
+        def reset():
+            # Some peers scale the gradients in place, which would drive them to denormal numbers.
+            torch._foreach_copy_([param.grad for param in params], grads)
+            wait()
+
+        return step, reset
 
     steps, resets = zip(*map(timed, optimizers.values()), strict=True)
     largest = max(param.nbytes for param in with_gradients(architecture).parameters()) / 1e6

@@ -5,11 +5,14 @@ Each imports its framework when it is built, and so fails if that is missing.
 
 import copy
 import io
+import os
 import pickle
 import tempfile
 from pathlib import Path
 
 import numpy as np
+
+DEVICE = os.environ.get("TORCH_TEST_DEVICE", "cpu")  # `make gpu` sets it
 
 
 class InPlace:
@@ -33,16 +36,18 @@ class Torch(InPlace):
         import lrplan.torch
 
         self.torch = torch
-        self.params = {name: torch.nn.Parameter(torch.tensor(w)) for name, w in weights.items()}
+        self.params = {
+            name: torch.nn.Parameter(torch.tensor(w, device=DEVICE)) for name, w in weights.items()
+        }
         self.optimizer = lrplan.torch.optimizer(self.params, plan, total, **keywords)
 
     def update(self, grads):
         for name, grad in grads.items():
-            self.params[name].grad = self.torch.tensor(grad)
+            self.params[name].grad = self.torch.tensor(grad, device=DEVICE)
         self.optimizer.step()
 
     def weights(self):
-        return {name: param.detach().numpy().copy() for name, param in self.params.items()}
+        return {name: param.detach().cpu().numpy().copy() for name, param in self.params.items()}
 
     def save(self):
         self.torch.save(self.optimizer.state_dict(), stream := io.BytesIO())

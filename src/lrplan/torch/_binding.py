@@ -24,7 +24,8 @@ from lrplan.torch._params.names import Modules
 from lrplan.torch._params.stages import check_is_no_stage
 from lrplan.torch._params.tensors import TensorWatch
 from lrplan.torch._ranks import AgreedEdits, RankCheck, mean_of_some_ranks, mean_over_ranks
-from lrplan.torch._step.devices import follow_replacements, refuse_capture
+from lrplan.torch._step.devices import follow_replacements
+from lrplan.torch._step.graphs import CaptureWatch, refuse_capture
 from lrplan.torch._step.members import stepper_for
 from lrplan.torch._step.witness import Witness
 from lrplan.torch._trial import Conduct
@@ -51,7 +52,7 @@ class TorchBinding(Binding):
         self.engine: Engine | None = None
         self.plan_defaults: Mapping[str, Any] = {}
         self._tensors = TensorWatch(groups, self.stepper.has_known_moments)
-        self._witness = Witness()
+        self._witness, self._captures = Witness(), CaptureWatch(groups)
         self._overruled: PlanError | None = None
         self._inspected = False
         self._busy = False  # the groups are in use
@@ -154,6 +155,7 @@ class TorchBinding(Binding):
             self._tensors.arrange()
         if turns := anew or step >= self.freezer.due:
             self.freezer.apply(era, step, self.checkpointer.primed)
+            self._captures.note(self.freezer.held_names())
             self._inspected = False
         self.groups.write(era, step, anew, turns)
         if self.engine:
@@ -218,6 +220,7 @@ class TorchBinding(Binding):
                 check_not_under_deepspeed()
             self._tensors.check_none_is_flattened()
             self._check_model(era)
+            self._captures.check(self.freezer.held_names())
             self._inspected, self.lookout.due = True, 0
         if self.lookout.due <= 0:
             self.lookout.look(era, step, has_gradients)
