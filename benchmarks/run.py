@@ -16,6 +16,7 @@ import monitoring
 import muon
 import torch
 import torch_steps
+import tuning
 
 
 def own_work():
@@ -40,6 +41,7 @@ BENCHMARKS = [
     jax_steps.jax_lamb,
     jax_steps.jax_muon,
     jax_steps.jax_monitoring,
+    tuning.tuning,
 ]
 
 if __name__ == "__main__":

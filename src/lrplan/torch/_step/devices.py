@@ -118,26 +118,3 @@ def _has_moved(old: Tensor, new: Tensor) -> bool:
         and (new.shape, is_sharded(new)) == (old.shape, is_sharded(old))
         and not torch._has_compatible_shallow_copy_type(old, new)  # noqa: SLF001
     )
-
-
-def refuse_capture() -> None:
-    """Replaying a graph runs no Python, so nothing would count its updates or write their rates."""
-    for device in (torch.cuda, torch.get_device_module()):
-        ask = getattr(device, "is_current_stream_capturing", None)
-        if ask and _answers(ask) and ask():
-            raise PlanError(
-                "`optimizer.step()` is being captured in a graph, whose replays would not be "
-                "counted and would all have the rates of this update",
-                "Capture only the forward and backward passes, and call `optimizer.step()` after "
-                "each `graph.replay()`.",
-            )
-
-
-@functools.cache
-def _answers(ask: Callable[[], bool]) -> bool:
-    """Without such a device, or in a build without its support, torch raises."""
-    try:
-        ask()
-    except RuntimeError:
-        return False
-    return True

@@ -1,0 +1,1 @@
+"""`tune`: ratios between layers by rule, and their level by a few trials."""

@@ -1,0 +1,145 @@
+"""The first guess: each tensor's rate in proportion to how far it may have to go."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from lrplan._run import Era
+from lrplan.torch._tune.patterns import template
+from lrplan.torch._tune.strides import fan_in, is_normalised, stride
+from lrplan.torch._tune.survey import Facts, Survey
+
+# These are for a run whose schedule, squared, sums to _LENGTH. Longer runs get less.
+_LENGTH = 50
+_UNTRAINED, _PRETRAINED = 0.2, 0.11
+_HEAD = 3  # over its number of inputs
+_TABLES = 4  # a new table's least size, over the typical matrix's
+_ZEROS = 0.5  # the size of a matrix of zeros, times the root of its number of inputs
+_MOST_PARTS = 20
+_BODY = ("matrices", "zeros")
+
+
+class Part(NamedTuple):
+    """Parameters that get one rate."""
+
+    sort: str
+    names: list[str]
+    ratio: float  # to the plan's `lr`
+
+
+def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list[Part]]:
+    """The plan's `lr`, and the parts of what no rule gives a rate. The first has the `lr` itself.
+
+    In `era` the plan's `lr` is 1. The rates of the `fixed` do not follow it.
+    """
+    facts = {n: each for n, each in survey.facts.items() if n not in fixed and era.group_of(n).peak}
+    sizes = _sizes(era, facts)
+    strides = {n: stride(era, n, each.weight, each.gradient) for n, each in facts.items()}
+    free = [name for name in facts if "lr" not in dict(era.resolutions[name].winners)]
+    wanted = _wanted(era, facts, sizes, strides)
+    parts = _parts({name: wanted[name] for name in free}, facts)
+    ratios = {name: part.ratio for part in parts for name in part.names}
+    steps = {n: ratios.get(n, 1.0) * era.group_of(n).peak * strides[n] for n in facts}
+
+    # The rate may be high beside the weights, or high beside the loss, but not both.
+    body = _those(facts, lambda each: each.sort in _BODY and each.weight > 0)
+    shortness = _shortness(era, body[0])
+    untrained = statistics.fmean(facts[name].is_untrained for name in body)
+    boldness = _UNTRAINED**untrained * _PRETRAINED ** (1 - untrained) * shortness
+    beside_weights = _typical([steps[name] / sizes[name] for name in body])
+    beside_loss = sum(steps[name] * facts[name].pull for name in facts) / (abs(survey.start) or 1)
+    lr = boldness / math.sqrt(beside_weights * max(beside_loss, beside_weights / 10) or 1)
+
+    heads = [n for n in facts if facts[n].sort == "head" and is_normalised(era.group_of(n))]
+    if heads := [name for name in heads if era.model.by_name[name].kind == "matrix"]:
+        asked = _HEAD * shortness / _typical([fan_in(era, name) * steps[name] for name in heads])
+        if heads[0] in ratios and parts[0].sort != "head":
+            parts = [
+                p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts
+            ]
+        else:
+            lr = math.sqrt(lr * asked) if facts[body[0]].sort != "head" else asked
+    return lr, parts
+
+
+def _those(facts: Mapping[str, Facts], holds: Callable[[Facts], bool]) -> list[str]:
+    return [name for name in facts if holds(facts[name])] or list(facts)
+
+
+def _typical(values: list[float]) -> float:
+    return geometric_mean([value for value in values if value > 0] or [1.0])
+
+
+def _shortness(era: Era, name: str) -> float:
+    """The best rate falls with about the cube root of a run's length."""
+    total, index = era.total or 0, era.index_of[name]
+    steps = range(0, total, max(total // 200, 1))
+    curve = statistics.fmean((era.rate(index, s) / era.groups[index].peak) ** 2 for s in steps)
+    return float((_LENGTH / (total * curve or _LENGTH)) ** (1 / 3))
+
+
+def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
+    """A matrix's size is its weights'. That of the rest says less of how far they go."""
+    body = _those(facts, lambda each: each.sort == "matrices")
+    typical = _typical([facts[name].weight for name in body])
+    gains = _typical([each.weight for each in facts.values() if each.sort == "norms"])
+    tables = [name for name in facts if facts[name].sort == "embeddings"] or body
+    table = facts[max(tables, key=lambda name: math.prod(era.model.by_name[name].shape))]
+    by_sort = {
+        "norms": math.sqrt(typical * max(gains, typical)),
+        "embeddings": max(table.weight, typical * (_TABLES if table.is_untrained else 1)),
+    }
+    sizes, alike = {}, defaultdict(list)
+    for name, each in facts.items():
+        if each.sort in _BODY:
+            sizes[name] = each.weight or _ZEROS / math.sqrt(fan_in(era, name))
+            alike[template(name), era.model.by_name[name].shape, each.sort].append(name)
+        else:
+            sizes[name] = by_sort.get(each.sort, typical)
+    for names in alike.values():  # one rate for the same layer of every block
+        sizes |= dict.fromkeys(names, _typical([sizes[name] for name in names]))
+    return sizes
+
+
+def _wanted(
+    era: Era, facts: Mapping[str, Facts], sizes: Mapping[str, float], strides: Mapping[str, float]
+) -> dict[str, float]:
+    """Each tensor's `lr_mult`, but for a common factor."""
+    wanted, pools = {}, defaultdict(list)
+    for name in facts:
+        group, factors = era.group_of(name), dict(era.resolutions[name].factors)
+        if is_normalised(group):
+            wanted[name] = sizes[name] / strides[name] * factors.get("layer decay", 1) / group.peak
+        else:
+            pools[group.optimizer.name].append(name)
+    # The first gradients say too little of later ones to set SGD's layers apart by.
+    for names in pools.values():
+        matrices = _those({name: facts[name] for name in names}, lambda f: f.sort == "matrices")
+        wanted |= dict.fromkeys(names, 1 / _typical([strides[n] / sizes[n] for n in matrices]))
+    return wanted
+
+
+def _parts(wanted: Mapping[str, float], facts: Mapping[str, Facts]) -> list[Part]:
+    """Those of a sort that want about the same share a part."""
+    if not wanted:
+        return []
+    body = _those({name: facts[name] for name in wanted}, lambda each: each.sort == "matrices")
+    middle = sorted(body, key=wanted.__getitem__)[(len(body) - 1) // 2]
+    width = math.log(2)
+    while True:
+        alike: dict[tuple[str, Hashable], list[str]] = {(facts[middle].sort, 0): []}
+        for name, ratio in wanted.items():
+            place = round(math.log(ratio / wanted[middle]) / width)
+            joins = facts[name].sort == "vectors" and not place
+            alike.setdefault((facts[middle if joins else name].sort, place), []).append(name)
+        if len(alike) <= _MOST_PARTS:
+            break
+        width *= 1.5
+    base = _typical([wanted[name] for name in next(iter(alike.values()))])
+    return [
+        Part(sort, names, _typical([wanted[name] for name in names]) / base)
+        for (sort, _), names in alike.items()
+    ]

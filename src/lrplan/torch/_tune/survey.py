@@ -1,0 +1,121 @@
+"""What a few batches tell of a model before any trial: its sizes, its gradients and its head."""
+
+import contextlib
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lrplan._errors import PlanError
+from lrplan._parameters.roles import roles
+from lrplan._plan.plan import Plan
+from lrplan._run import Era
+from lrplan.torch._ranks import local
+from lrplan.torch._tune.strides import fan_in, magnitudes, mean, rms
+from lrplan.torch._tune.trials import Bench
+
+
+class Facts(NamedTuple):
+    """Of one tensor."""
+
+    sort: str  # head, embeddings, norms, zeros (matrices, as LoRA's B), matrices or vectors
+    weight: float  # root mean squares
+    gradient: float
+    pull: float  # the sum of the gradient's magnitudes
+    is_untrained: bool
+
+
+class Survey(NamedTuple):
+    facts: dict[str, Facts]
+    start: float  # the loss of the highest batch
+    idle: float  # a loss that takes no learning: the mean at the start, or that of a blank head
+
+
+def survey(bench: Bench, plan: Plan, count: int) -> Survey:
+    """It calls the loss `count` + 1 times."""
+    era, tensors = bench.era, bench.tensors
+    with bench.bound(plan) as optimizer:
+        optimizer.run.advance(_fullest_step(era, tensors))
+        batches = list(bench.batches(count))
+        outputs = _outputs(era, tensors)
+        blank, is_head = _blanked(bench, outputs, batches[0])
+        bench.snapshot.rewind()
+        for name in outputs if is_head else ():
+            if not rms(tensors[name]):  # or the layers before it would show no gradient
+                local(tensors[name].detach()).normal_(std=0.5 / math.sqrt(fan_in(era, name)))
+        losses, squares, pulls = [], defaultdict[str, float](float), defaultdict[str, float](float)
+        for batch in batches:
+            losses.append(bench.backward(batch))
+            for name, tensor in tensors.items():
+                if tensor.grad is not None:
+                    squares[name] += rms(tensor.grad) ** 2 / count
+                    pulls[name] += mean(magnitudes(tensor.grad)) * tensor.numel() / count
+    bench.snapshot.rewind()
+    _check(losses, sum(pulls.values()), bench.held_out())
+    bench.snapshot.rewind()
+
+    # A head is new if the model does little better with it than without.
+    is_new = is_head and losses[0] > blank - 0.1 * abs(blank)
+    heads = {name.rpartition(".")[0] or name for name in outputs} if is_new else set()
+    facts = {}
+    for name, tensor in tensors.items():
+        kind, size = era.model.by_name[name].kind, rms(tensor)
+        sort = {"embedding": "embeddings", "norm": "norms", "matrix": "matrices"}.get(kind)
+        if name in outputs if kind == "matrix" else kind == "bias":
+            sort = "head" if (name.rpartition(".")[0] or name) in heads else sort
+        sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
+        facts[name] = Facts(sort, size, math.sqrt(squares[name]), pulls[name], _is_random(tensor))
+    idle = statistics.fmean(losses) + (min(blank - losses[0], 0) if is_new else 0)
+    return Survey(facts, max(losses), idle)
+
+
+def _check(losses: list[float], pull: float, held_out: float | None) -> None:
+    fix = "Look for NaN or infinity in the data, and in the model's output."
+    for what, value in (("loss", sum(losses)), ("gradient", pull), ("held-out loss", held_out)):
+        if not math.isfinite(value or 0):
+            raise PlanError(f"the {what} is not finite before any training", fix)
+    if not pull:
+        fix = "Compute the loss with the model that is passed."
+        raise PlanError("the loss gives no gradient to any parameter that trains", fix)
+
+
+def _fullest_step(era: Era, tensors: Mapping[str, Tensor]) -> int:
+    steps = {0, *(turn for group in era.groups for turn in group.turns if turn < (era.total or 0))}
+    return min(sorted(steps), key=lambda step: sum(era.group_of(n).frozen(step) for n in tensors))
+
+
+def _outputs(era: Era, tensors: Mapping[str, Tensor]) -> list[str]:
+    """The matrices that may be heads: by their role, or else the last."""
+    matrices = [name for name in tensors if era.model.by_name[name].kind == "matrix"]
+    with contextlib.suppress(PlanError):
+        role_of = roles(era.model)
+        return [name for name in matrices if role_of[name] == "output"] or matrices[-1:]
+    return matrices[-1:]
+
+
+def _blanked(bench: Bench, outputs: list[str], batch: Any) -> tuple[float, bool]:
+    """The loss with these matrices at zero, and whether all gradients flow through them."""
+    for name in outputs:
+        local(bench.tensors[name].detach()).zero_()
+    try:
+        loss = bench.backward(batch)
+    except (ValueError, RuntimeError, ArithmeticError, AssertionError):
+        return math.nan, False  # a fault that blanking did not cause shows with the next batch
+    pulls = {n: rms(t.grad) for n, t in bench.tensors.items() if t.grad is not None and t.dim() > 1}
+    own = sum(pulls.pop(name, 0.0) for name in outputs)
+    return loss, math.isfinite(loss) and sum(pulls.values()) < 1e-3 * own
+
+
+def _is_random(tensor: Tensor) -> bool:
+    """Whether its rows are as alike in length as those of a matrix of independent draws."""
+    if tensor.dim() < 2 or not tensor.numel():
+        return False
+    rows = magnitudes(tensor).square().reshape(-1, tensor.numel() // len(tensor)).mean(1)
+    rows = rows[rows > 0]  # but for padding
+    if not (typical := mean(rows)):
+        return False
+    return mean(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < 3
