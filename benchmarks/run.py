@@ -17,6 +17,7 @@ import muon
 import torch
 import torch_steps
 import tuning
+import width
 
 
 def own_work():
@@ -41,6 +42,7 @@ BENCHMARKS = [
     jax_steps.jax_lamb,
     jax_steps.jax_muon,
     jax_steps.jax_monitoring,
+    width.widths,
     tuning.tuning,
 ]
 

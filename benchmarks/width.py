@@ -1,4 +1,4 @@
-"""Does `tuned_at` keep the best rate in place as a model widens? `python benchmarks/width.py PNG`
+"""Does `tuned_at` keep the best rate in place as a model widens? The picture goes to the docs.
 
 It trains the examples' GPT at three widths over a grid of rates, and fails if the best rate moves
 by more than a factor of 2.
@@ -16,6 +16,7 @@ import lrplan.torch
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from language_model import GPT, batches, held_out_loss
 
+ROOT = Path(__file__).parent.parent
 WIDTHS = (32, 64, 128)
 POWERS = range(-9, -2)  # the rates are these powers of 2
 UPDATES = 280
@@ -60,7 +61,7 @@ def draw(results, path):
     figure.savefig(path)
 
 
-def main(picture=None):
+def widths():
     plain = {width: sweep(width, PLAN) for width in WIDTHS}
     carried = PLAN.replace(tuned_at={"width": WIDTHS[0]})
     # At the width where it was tuned, every factor is 1.
@@ -73,11 +74,6 @@ def main(picture=None):
             print(f"  width {width:<14}{row}  2^{best_power(losses):.1f}")
         moves = 2 ** np.ptp([best_power(losses) for losses in curves.values()])
         print(f"  the best rate moves by a factor of {moves:.2f}")
-    if picture:
-        draw(results, picture)
+    draw(results, ROOT / "docs/pictures/width.png")
     if not moves <= 2:
         sys.exit("with tuned_at, the best rate must lie within the grid and move by at most 2x")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -36,11 +36,13 @@ class Run:
     Raises:
         PlanError: If the plan has a mistake, or does not fit these parameters.
 
-    >>> run = Run({"lr": 0.1, "schedule": "linear"}, {"body.w": (4, 4), "head.w": (4,)}, total=10)
-    >>> run.advance(5)
-    >>> run.scale(0.5, match="body")
-    >>> run.lr("body.w"), run.lr("head.w"), run.lr("body.w", step=0)
-    (0.025, 0.05, 0.1)
+    Examples:
+        >>> shapes = {"body.w": (4, 4), "head.w": (4,)}
+        >>> run = Run({"lr": 0.1, "schedule": "linear"}, shapes, total=10)
+        >>> run.advance(5)
+        >>> run.scale(0.5, match="body")
+        >>> run.lr("body.w"), run.lr("head.w"), run.lr("body.w", step=0)
+        (0.025, 0.05, 0.1)
     """
 
     def __init__(
@@ -131,8 +133,10 @@ class Run:
         Raises:
             PlanError: If `step` lies in the part of the history that was merged.
 
-        >>> Run({"lr": 1, "rules": [{"match": "a", "lr_mult": 0.1}]}, {"a": (), "b": ()}).rates()
-        {'a': 0.1, 'default': 1.0}
+        Examples:
+            >>> plan = {"lr": 1, "rules": [{"match": "a", "lr_mult": 0.1}]}
+            >>> Run(plan, {"a": (), "b": ()}).rates()
+            {'a': 0.1, 'default': 1.0}
         """
         return self._controller.rates(self._era_at(step)[1])
 
@@ -165,8 +169,9 @@ class Run:
         `learning_rate/<label>` has the rates of the update just applied, and `learning_rate` the
         highest. Under `monitor=`, `update_ratio/<label>` and so on have the figures of `stats`.
 
-        >>> Run({"lr": 0.1}, {"w": (4,)}).logs()
-        {'learning_rate': 0.1, 'learning_rate/default': 0.1}
+        Examples:
+            >>> Run({"lr": 0.1}, {"w": (4,)}).logs()
+            {'learning_rate': 0.1, 'learning_rate/default': 0.1}
         """
         return self._controller.logs()
 
@@ -341,11 +346,12 @@ class Run:
         Raises:
             PlanError: If the change cannot be honoured. The run is then as it was.
 
-        >>> run = Run({"lr": 1, "schedule": "linear"}, {"w": (4,)}, total=10)
-        >>> run.advance(5)
-        >>> run.change(total=20)
-        >>> run.lr("w")
-        0.75
+        Examples:
+            >>> run = Run({"lr": 1, "schedule": "linear"}, {"w": (4,)}, total=10)
+            >>> run.advance(5)
+            >>> run.change(total=20)
+            >>> run.lr("w")
+            0.75
         """
         units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
         request = self._controller.era.request.updated(plan, total, units)

@@ -17,12 +17,9 @@ def arrays() -> Any:
     else:
         import torch as library  # type: ignore[no-redef]
 
-        own = {
-            "minimum": library.clamp_max,
-            "maximum": library.clamp_min,
-            "transpose": library.permute,
-            "rounded": lambda x: x,
-        }
+        theirs = {"minimum": "clamp_max", "maximum": "clamp_min", "transpose": "permute"}
+        own = {name: getattr(library, called) for name, called in theirs.items()}
+        own["rounded"] = lambda x: x
     return types.SimpleNamespace(
         **{
             name: getattr(library, name)

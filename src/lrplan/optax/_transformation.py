@@ -43,7 +43,8 @@ def optimizer(
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> tx = optimizer({"optimizer": "sgd", "lr": 0.5, "rules": [{"match": "b", "frozen": True}]})
+        >>> rules = [{"match": "b", "frozen": True}]
+        >>> tx = optimizer({"optimizer": "sgd", "lr": 0.5, "rules": rules})
         >>> ones = {"a": jnp.ones(()), "b": jnp.ones(())}
         >>> updates, state = tx.update(ones, tx.init(ones))
         >>> float(updates["a"]), bool(updates["b"] == 0)

@@ -33,8 +33,8 @@ def muon_axes(weights: Weights, era: Era) -> dict[str, tuple[Axes, int]]:
             layer = holders.get(id(tensor))
             found[name] = axes_for(optimizer, param, _told(param, tensor, layer, kernels)), 1
             # A transposed convolution lists only one group's outputs: (inputs, outputs / groups).
-            if getattr(layer, "_groups", 1) > 1 and found[name][0].outputs == (1,):
-                found[name] = Axes.giving([0, 2], len(param.shape) + 1), layer._groups  # noqa: SLF001
+            if (groups := getattr(layer, "_groups", 1)) > 1 and found[name][0].outputs == (1,):
+                found[name] = Axes.giving([0, 2], len(param.shape) + 1), groups
     return found
 
 

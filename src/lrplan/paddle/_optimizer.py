@@ -236,9 +236,9 @@ class PlannedOptimizer(paddle.optimizer.Optimizer, Binding):  # type: ignore[mis
             return float(values.sum())
 
         weight = self._weights.tensors[name]
-        found = figures.sums(*map(_widened, (before, grad, weight)), total)
+        found = figures.sums(_widened(before), _widened(grad), _widened(weight), total)
         # A master copy keeps what rounding takes from the weight.
-        return Sums(*found, weight.element_size() == 2 and not self._multi_precision)
+        return Sums._make([*found, weight.element_size() == 2 and not self._multi_precision])
 
     def get_lr(self) -> float:
         """The highest rate of the next update."""

@@ -102,8 +102,9 @@ def diff(
     Raises:
         PlanError: If a plan has a mistake, or a checkpoint cannot be read.
 
-    >>> diff({"lr": 1}, {"lr": 0.5}).changes
-    ['lr: 1 -> 0.5']
+    Examples:
+        >>> diff({"lr": 1}, {"lr": 0.5}).changes
+        ['lr: 1 -> 0.5']
     """
     keys, sizes = Keys(key), Units(**units)
     old, other = (_saved(source, keys, optimizer) for source in (a, b))

@@ -40,8 +40,9 @@ def show(
     Raises:
         PlanError: If the plan has a mistake, or does not fit the model.
 
-    >>> show({"lr": 1, "schedule": "linear"}, {"w": (4, 4)}, at="50%", total=10).lr("w")
-    0.5
+    Examples:
+        >>> show({"lr": 1, "schedule": "linear"}, {"w": (4, 4)}, at="50%", total=10).lr("w")
+        0.5
     """
     plan = plan_in(plan, keys := Keys(key), overrides)
     params = None if model is None else model_of(model, keys)

@@ -76,11 +76,12 @@ def attach(
     Raises:
         PlanError: If the plan has a mistake, or the optimizer cannot obey it. Nothing changes then.
 
-    >>> import torch
-    >>> model = torch.nn.Linear(2, 2)
-    >>> opt = attach(torch.optim.NAdam(model.parameters()), model, {"lr": 0.01})
-    >>> opt.run.rates()
-    {'default': 0.01}
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 2)
+        >>> opt = attach(torch.optim.NAdam(model.parameters()), model, {"lr": 0.01})
+        >>> opt.run.rates()
+        {'default': 0.01}
     """
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     bind = functools.partial(

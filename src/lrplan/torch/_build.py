@@ -49,10 +49,11 @@ def optimizer(
     Raises:
         PlanError: If the plan has a mistake, or does not fit the model.
 
-    >>> import torch
-    >>> opt = optimizer(torch.nn.Linear(2, 2), {"lr": 0.1, "schedule": {"warmup": 4}})
-    >>> isinstance(opt, torch.optim.AdamW), opt.run.lr("weight")
-    (True, 0.025)
+    Examples:
+        >>> import torch
+        >>> opt = optimizer(torch.nn.Linear(2, 2), {"lr": 0.1, "schedule": {"warmup": 4}})
+        >>> isinstance(opt, torch.optim.AdamW), opt.run.lr("weight")
+        (True, 0.025)
     """
     plan = load(plan)
     edits, interval = edits_of(plan, watch), interval_of(monitor)

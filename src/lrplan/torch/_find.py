@@ -79,12 +79,14 @@ def find(
     Raises:
         PlanError: If the sweep is empty, there are no batches, or the optimizer is LBFGS.
 
-    >>> import torch, lrplan.torch
-    >>> model = torch.nn.Linear(2, 1)
-    >>> opt = lrplan.torch.optimizer(model, {"lr": 1e-3})
-    >>> found = find(model, opt, lambda x: model(x).square().sum(), [torch.ones(2)], progress=False)
-    >>> found.peaks[0]
-    1e-07
+    Examples:
+        >>> import torch, lrplan.torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> opt = lrplan.torch.optimizer(model, {"lr": 1e-3})
+        >>> loss = lambda x: model(x).square().sum()
+        >>> found = find(model, opt, loss, [torch.ones(2)], progress=False)
+        >>> found.peaks[0]
+        1e-07
     """
     if not 0 < low < high < math.inf or steps < 2:
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")

@@ -109,7 +109,7 @@ class Meter:
 def _copies(tensors: list[Tensor]) -> Iterator[Tensor]:
     """On the CPU they go into NumPy's memory, whose huge pages fill three times as fast."""
     sizes = [-(-tensor.nbytes // 64) * 64 if tensor.is_cpu else 0 for tensor in tensors]
-    rooms = torch.from_numpy(numpy.empty(sum(sizes) + 64, numpy.uint8)).split([*sizes, 64])
+    rooms = torch.split(torch.from_numpy(numpy.empty(sum(sizes) + 64, numpy.uint8)), [*sizes, 64])
     for tensor, room in zip(tensors, rooms, strict=False):
         if len(room):
             yield room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -18,7 +18,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, trained: Iterable[Tensor], batches: object) -> None:
         trained = list(trained)
         self._tables = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
-        self._values = {
+        self._values: dict[Tensor, Tensor] = {
             t: local(t.detach()).to("cpu", copy=True) for t in (*trained, *model.buffers())
         }
         self._grads = {weight: weight.grad for weight in (*model.parameters(), *trained)}
@@ -74,4 +74,4 @@ def _random_states(devices: set[torch.device], batches: object) -> list[Callable
     for owner in (batches, getattr(batches, "sampler", None)):
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
             pairs.append((generator.set_state, generator.get_state()))
-    return [functools.partial(*pair) for pair in pairs]
+    return [functools.partial(setter, state) for setter, state in pairs]

@@ -64,11 +64,12 @@ def tune(
         PlanError: Before any trial, if the plan has a mistake, the run has no length, `batches`
             can be gone through only once or are too few, or the first losses are not finite.
 
-    >>> import torch
-    >>> model, x = torch.nn.Linear(2, 1), torch.eye(2)
-    >>> loss = lambda x: model(x).sub(1).square().mean()
-    >>> tune(model, {"schedule": "cosine"}, loss, [x], total=20, progress=False).cost <= 3
-    True
+    Examples:
+        >>> import torch
+        >>> model, x = torch.nn.Linear(2, 1), torch.eye(2)
+        >>> loss = lambda x: model(x).sub(1).square().mean()
+        >>> tune(model, {"schedule": "cosine"}, loss, [x], total=20, progress=False).cost <= 3
+        True
     """
     sizes = {
         "updates_per_epoch": updates_per_epoch,
@@ -147,7 +148,7 @@ def _check_arguments(
         count = len(batches) if isinstance(batches, Sized) else math.inf
     except TypeError:  # a loader over a stream
         return
-    if isinstance(per_epoch, numbers.Real) and count < math.floor(per_epoch):
+    if isinstance(per_epoch, numbers.Real) and count < math.floor(float(per_epoch)):
         raise PlanError(
             f"there are too few batches: {count:,}, but an epoch has {per_epoch:,} updates",
             "Pass all of them, with one batch for each update.",
