@@ -9,6 +9,7 @@ import lrplan
 
 # Collected for doctests, it would be imported again under another name, and redefine its curve.
 collect_ignore = ["tests/scripted.py"]
+collect_ignore_glob = ["tests/ranks/*jobs.py"]  # other processes run them, some in another venv
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")

@@ -32,7 +32,9 @@ JOBS = [
     "scale_jobs.tensors_on_different_meshes_and_plain_ones_train_together",
     "muon_jobs.ddp_and_fsdp2_equal_one_process_and_resume",
     "muon_jobs.each_matrix_is_orthogonalised_whole_and_on_one_rank",
-    "muon_jobs.trainer_resumes_under_ddp",
+    "muon_jobs.trainer_resumes_under_ddp_and_fsdp2",
+    "muon_jobs.accelerate_with_fsdp2_resumes_before_muon_has_moved_anything",
+    "muon_jobs.lightning_with_fsdp2_resumes",
     "monitor_jobs.figures_are_of_whole_tensors",
     "trainer_jobs.accelerate_counts_each_update_once",
     "trainer_jobs.accelerate_with_fsdp2_resumes_before_a_thaw",
@@ -53,7 +55,7 @@ def on_two_ranks(folder, names):
         for rank in "01"
     ]
     try:
-        return [rank.wait(300) for rank in ranks]
+        return [rank.wait(900) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import time
 
@@ -67,6 +68,7 @@ def test_a_scripted_run_goes_as_it_did(binding, algorithm, source):
     for model in found["state"]["models"]:
         model.pop("structure", None)  # which version 1 did not have
     assert unmarked(found["state"]) == unmarked(dump(restore(expected["state"])))
+    found["table"] = re.sub(r"\n    adamw \{.*", "", found["table"])  # it showed no options
     for key in ("table", "explain", "warnings"):
         assert found[key] == expected[key]
 

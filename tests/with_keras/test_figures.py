@@ -58,7 +58,7 @@ def test_accumulation_loss_scaling_clipping_and_a_constraint_all_count():
     layer = layers.Dense(1, name="fc", kernel_constraint=keras.constraints.UnitNorm())
     options = {"gradient_accumulation_steps": 2, "clipvalue": 2.0, "monitor": 1}
     model, run = compiled(layer=layer, wrap=keras.optimizers.LossScaleOptimizer, **options)
-    before = layer.kernel.numpy().copy()
+    before = layer.kernel.numpy() / np.linalg.norm(layer.kernel.numpy())  # after one micro-batch
     fit(model, [1, 2], [0, 6], [9, 9])
     assert run.stats()["default"]["step"] == 0
     assert measured(run) == close(figures(before, [[0.5], [2]], layer.kernel.numpy()), 1e-5)

@@ -94,8 +94,8 @@ def test_resume_keeps_moments_and_wrappers_that_are_split_further_than_the_weigh
     with one_warning("fresh") if reset else contextlib.nullcontext():
         ours, ema = resume(build(PLAN.replace(on_load=reset and {"reset": reset})), saved, params)
     assert_placed_alike((ours.moments, ema.ema), (moments, saved[1].ema))
-    kept = np.asarray(ours.moments["mu"]["blocks.kernel"])[:, 0, 0].tolist()
-    assert kept == [1, reset != "blocks.1", 1, 1]
+    mu, trace = (np.asarray(ours.moments[key]["blocks.kernel"])[:, 0, 0] for key in ("mu", "trace"))
+    assert [mu[0], trace[1], mu[2], mu[3]] == [1, reset != "blocks.1", 1, 1]  # layer 1 is LARS's
     assert np.asarray(ours.moments["mu"]["conv.kernel"]).all() == (reset != "conv")
 
 

@@ -48,7 +48,7 @@ def test_statistics_stand_still_exactly_while_a_layer_is_frozen(norm):
     assert (model[0]._mean.numpy().all(), model[1]._mean.numpy().any()) == (True, False)
     assert all(layer.training for layer in model)
     twin = copy.deepcopy(model)
-    twin(paddle.to_tensor(X))
+    twin[1](paddle.to_tensor(X))
     assert twin[1]._mean.numpy().all()
 
 

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import random
 
 import pytest
 import torch
@@ -72,3 +74,36 @@ def test_it_stops_on_divergence_and_suggests_a_peak_that_trains(tmp_path):
     assert "suggested" in (tmp_path / "range.svg").read_text()
     with refused("no batches"):
         lrplan.torch.find(model, optimizer, loss, [], progress=False)
+
+
+def swept(curve, **keys):
+    """With a loss that depends only on the peak that is being tried."""
+    model, count = Net(), itertools.count()
+
+    def given(_):
+        return 0 * loss(model, 0) + curve(1e-7 * 10 ** (next(count) * 7 / 99))
+
+    optimizer = lrplan.torch.optimizer(model, {"lr": 1})
+    return lrplan.torch.find(model, optimizer, given, [0], **keys)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
+    noise = random.Random(seed)
+    found = swept(lambda peak: (0.1 if 1e-3 < peak < 0.4 else 2) * noise.uniform(0.5, 1.5))
+    assert found.suggestion == close(0.02 / 6, rel=0.4)
+
+
+def test_noise_alone_gives_no_suggestion_but_a_reason(capsys):
+    noise = random.Random(0)
+    found = swept(lambda peak: noise.gauss(2, 0.2))
+    assert found.suggestion is None
+    assert "noise" in found.reason
+    assert "noise" in capsys.readouterr().err
+
+
+def test_the_sweep_goes_on_past_1_until_the_loss_rises():
+    found = swept(lambda peak: 1 if 3 < peak < 48 else 2, progress=False)
+    assert found.suggestion == close(12 / 6, rel=0.3)  # the peaks are 18% apart
+    assert 48 < found.peaks[-1] < 200
+    assert swept(lambda peak: 2, high=1, progress=False).peaks[-1] == close(1)

@@ -207,6 +207,10 @@ class Plan(PlainPickle):
                 ("schedule",),
             )
 
+    def _has_absolute_rates(self) -> bool:
+        schedules = (self.schedule, *(rule.schedule for rule in self.rules))
+        return isinstance(self.lr, Phases) or any(r != 1 for s in schedules for r in base_rates(s))
+
     @contextmanager
     def _located(self) -> Iterator[None]:
         """Add the file and line to mistakes that show only once the plan meets a model."""

@@ -10,6 +10,8 @@ INTERVAL = 0.5  # seconds between looks, and for which a file must have stood st
 
 
 class Watcher:
+    overridden = PlanFile.overridden  # for those in pickles of format 1
+
     def __init__(self, file: PlanFile) -> None:
         self.path = file.folder / file.path
         self.handled = file.text  # the text that was last applied, or reported

@@ -17,9 +17,11 @@ from lrplan._errors import PlanError
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.parts import copy_of
-from lrplan.torch._ranks import local
+from lrplan.torch._snapshot import Snapshot
+from lrplan.torch._valley import read
 
 _SMOOTHING = 0.8
+_HIGHEST = 1000  # for LARS, and for SGD before normalisation layers
 _DIVERGED = 4  # times the lowest loss
 
 
@@ -30,12 +32,15 @@ class RangeTest:
     Args:
         peaks: The values of the plan's `lr` that were tried, in order.
         losses: The loss at each, smoothed.
-        suggestion: A tenth of the peak at the lowest loss, or None if the loss never fell.
+        suggestion: A peak to train with: a sixth of the middle of the range where the loss was
+            low. None if the losses do not tell.
+        reason: Why there is no suggestion.
     """
 
     peaks: tuple[float, ...]
     losses: tuple[float, ...]
     suggestion: float | None
+    reason: str | None = None
 
     def plot(self, path: Any = None) -> Any:
         """The curve as a matplotlib figure.
@@ -58,7 +63,7 @@ def find(
     batches: Iterable[Any],
     *,
     low: float = 1e-7,
-    high: float = 1.0,
+    high: float | None = None,
     steps: int = 100,
     progress: bool = True,
 ) -> RangeTest:
@@ -72,7 +77,8 @@ def find(
         loss: A function from a batch to its loss, as a tensor.
         batches: A loader or a list. It is gone through again if it is too short.
         low: The first peak.
-        high: The last peak, unless the loss diverges earlier.
+        high: The last peak, unless the loss diverges earlier. By default 1, and if the loss has
+            not risen by then, the sweep goes on at the same pace, up to 1,000.
         steps: How many peaks to try, evenly spread on a logarithmic scale.
         progress: Whether to show a progress bar.
 
@@ -88,35 +94,39 @@ def find(
         >>> found.peaks[0]
         1e-07
     """
-    if not 0 < low < high < math.inf or steps < 2:
+    top = 1.0 if high is None else high
+    if not 0 < low < top < math.inf or steps < 2:
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
     binding = binding_of(optimizer)
     ratios = _ratios(binding)
-    sweep = [low * (high / low) ** (index / (steps - 1)) for index in range(steps)]
-    peaks: list[float] = []
+    further = min(int((steps - 1) * math.log(_HIGHEST, top / low)), steps) if high is None else 0
+    sweep = [low * (top / low) ** (index / (steps - 1)) for index in range(steps + further)]
     losses: list[float] = []
-    average = 0.0
-    shown = track(sweep, "Range test", console=Console(stderr=True), disable=not progress)
+    smoothed: list[float] = []
+    average, console = 0.0, Console(stderr=True, quiet=not progress)
+    shown = track(sweep, "Range test", steps, console=console, disable=not progress)
     update = Optimizer.profile_hook_step(lambda _: binding.stepper.update())
-    with undone(model, binding), torch.enable_grad():
+    with undone(model, binding, batches), torch.enable_grad():
         for peak, batch in zip(shown, _cycled(batches), strict=False):
             binding.groups.optimizer.zero_grad()
             value = loss(batch)
-            average = _SMOOTHING * average + (1 - _SMOOTHING) * binding.mean_over_ranks(
-                value.item()
-            )
-            smoothed = average / (1 - _SMOOTHING ** (len(losses) + 1))
-            if not math.isfinite(smoothed):
+            if not math.isfinite(latest := binding.mean_over_ranks(value.item())):
                 break
-            peaks.append(peak)
-            losses.append(smoothed)
-            if _has_diverged(losses):
+            losses.append(latest)
+            average = _SMOOTHING * average + (1 - _SMOOTHING) * latest
+            smoothed.append(average / (1 - _SMOOTHING ** len(losses)))
+            if _has_diverged(smoothed) or (
+                len(losses) >= steps and not read(sweep, losses).is_open
+            ):
                 break
             value.backward()  # type: ignore[no-untyped-call]
             binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
             binding.groups.fill([peak * ratio for ratio in ratios])
             update(binding.groups.optimizer)
-    return RangeTest(tuple(peaks), tuple(losses), _suggest(peaks, losses))
+    suggestion, reason, _ = read(sweep, losses)
+    if reason:
+        console.print(f"There is no suggestion: {reason}.", markup=False)
+    return RangeTest(tuple(sweep[: len(losses)]), tuple(smoothed), suggestion, reason)
 
 
 def _ratios(binding: TorchBinding) -> list[float]:
@@ -153,44 +163,22 @@ def _has_diverged(losses: list[float]) -> bool:
     return len(losses) > 5 and far_above and latest > losses[0]
 
 
-def _suggest(peaks: list[float], losses: list[float]) -> float | None:
-    """A tenth of the peak at the lowest loss: by then training is already close to unstable."""
-    settled = min(5, len(losses) // 4)  # the first values are those of single batches
-    if len(losses) < 5:
-        return None
-    lowest = min(range(settled, len(losses)), key=losses.__getitem__)
-    if losses[lowest] >= losses[settled] - 0.01 * abs(losses[settled]):
-        return None
-    return max(peaks[lowest] / 10, peaks[0])
-
-
 @contextmanager
-def undone(model: torch.nn.Module, binding: TorchBinding) -> Iterator[None]:
+def undone(model: torch.nn.Module, binding: TorchBinding, batches: object) -> Iterator[None]:
     optimizer = binding.groups.optimizer
-    trained = [weight for group in optimizer.param_groups for weight in group["params"]]
-    buffers = [(layer._buffers, dict(layer._buffers)) for layer in model.modules()]
-    values = [(t, local(t.detach()).to("cpu", copy=True)) for t in (*trained, *model.buffers())]
-    grads = {weight: weight.grad for weight in (*model.parameters(), *trained)}
+    trained = (weight for group in optimizer.param_groups for weight in group["params"])
+    snapshot = Snapshot(model, trained, batches)
     groups = [copy_of(group) | {"lr": group["lr"]} for group in optimizer.param_groups]
     parts, attributes = [part.copy() for part in binding.groups.parts], dict(vars(optimizer))
     state, ratios = optimizer.state, binding.stepper.ratios
-    devices = {weight.device.index for weight in trained if weight.is_cuda}
     try:
         binding.stepper.ratios = {}
         binding.lookout.stand_down()
         optimizer.state = defaultdict(dict, {key: copy.deepcopy(state[key]) for key in state})
-        for weight in grads:
-            weight.grad = None
-        with torch.random.fork_rng(devices):
-            yield
+        snapshot.clear_gradients()
+        yield
     finally:
-        for table, entries in buffers:
-            table.update(entries)
-        with torch.no_grad():
-            for tensor, value in values:
-                local(tensor).copy_(value)
-        for weight, grad in grads.items():
-            weight.grad = grad
+        snapshot.restore()
         for group, entries in zip(optimizer.param_groups, groups, strict=True):
             group.clear()
             group.update(entries)

@@ -34,11 +34,11 @@ class Snapshot:
             weight.grad = None
 
     @torch.no_grad()
-    def halve_the_way(self) -> None:
-        """Take back half of what has changed."""
-        for tensor in self._values:
+    def stretch(self, factor: float, tensors: Iterable[Tensor] | None = None) -> None:
+        """Multiply the way that these tensors, or all, have come."""
+        for tensor in self._values if tensors is None else tensors:
             if tensor.is_floating_point():
-                local(tensor).lerp_(self.start_of(tensor), 0.5)
+                local(tensor).lerp_(self.start_of(tensor), 1 - factor)
 
     @torch.no_grad()
     def rewind(self) -> None:

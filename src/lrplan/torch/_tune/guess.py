@@ -53,9 +53,18 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     beside_loss = sum(steps[name] * facts[name].pull for name in facts) / (abs(survey.start) or 1)
     lr = boldness / math.sqrt(beside_weights * max(beside_loss, beside_weights / 10) or 1)
 
+    if era.group_of(body[0]).optimizer.name == "sgd" and not era.group_of(body[0]).trust:
+        # As new weights grow, so do their gradients. Before a norm they shrink instead.
+        has_norms = any(param.kind == "norm" for param in era.model.params)
+        lr *= (2 if has_norms else 0.25) ** untrained
+
     heads = [n for n in facts if facts[n].sort == "head" and is_normalised(era.group_of(n))]
-    if heads := [name for name in heads if era.model.by_name[name].kind == "matrix"]:
+    if heads := [n for n in heads if era.model.by_name[n].kind == "matrix" and facts[n].pull]:
         asked = _HEAD * shortness / _typical([fan_in(era, name) * steps[name] for name in heads])
+        # Or, where its outputs are small, as much as one update could change the loss by.
+        asked = min(
+            asked, abs(survey.start) / sum(steps[n] * facts[n].pull for n in heads) or asked
+        )
         if heads[0] in ratios and parts[0].sort != "head":
             parts = [
                 p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts

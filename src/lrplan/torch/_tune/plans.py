@@ -7,7 +7,7 @@ from typing import Any
 from lrplan._errors import PlanError
 from lrplan._parameters.names import summary
 from lrplan._parameters.param import Model
-from lrplan._plan.plan import Plan, PlanWithoutLr, base_rates
+from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._run import Era
 from lrplan.torch._tune.guess import Part
 from lrplan.torch._tune.patterns import selector
@@ -15,13 +15,12 @@ from lrplan.torch._tune.patterns import selector
 
 def own_lr(plan: Plan) -> float | None:
     """What a rule's `lr` has a ratio to."""
-    schedules = (plan.schedule, *(rule.schedule for rule in plan.rules))
-    with plan._located():
-        if not isinstance(plan.lr, float) or any(r != 1 for s in schedules for r in base_rates(s)):
+    if plan._has_absolute_rates():
+        with plan._located():
             fix = "Give its shape as `schedule`, rising to 1, and leave `lr` out."
-            raise PlanError(
-                "is a schedule of absolute rates, so it has no peak to find", fix, ("lr",)
-            )
+            reason = "is a schedule of absolute rates, so it has no peak to find"
+            raise PlanError(reason, fix, ("lr",))
+    assert isinstance(plan.lr, float)
     return None if isinstance(plan, PlanWithoutLr) else plan.lr or None
 
 

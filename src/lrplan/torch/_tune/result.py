@@ -35,19 +35,20 @@ class Tuning:
         trials: In order, each with its `plan`, `lr`, `loss`, `training_loss` and `updates`. The
             loss of one that diverged is infinite.
         cost: The calls of `loss`, in runs.
+        parts: For each part that has a rate of its own, its peak and its parameters, as text.
         notes: Reasons for care, such as that the best trial lies at the edge of what was tried.
     """
 
     plan: Plan
     trials: tuple[Trial, ...]
     cost: float
-    notes: tuple[str, ...] = ()
-    _rates: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    parts: tuple[tuple[str, str], ...]
+    notes: tuple[str, ...]
 
     def __str__(self) -> str:
         best = min(self.trials, key=lambda trial: trial.loss, default=None)
         lines = [f"lr {self.plan.lr:.2g}, found for the cost of {self.cost:.1f} runs", ""]
-        lines += [f"{peak:>18}  {names}" for peak, names in (("peak", "parameters"), *self._rates)]
+        lines += [f"{peak:>18}  {names}" for peak, names in (("peak", "parameters"), *self.parts)]
         lines += ["", f"{'trial':>7}{'lr':>11}{'loss':>11}{'training':>11}"]
         for number, trial in enumerate(self.trials, 1):
             result = f"{trial.loss:>11.4g}{trial.training_loss:>11.4g}{'  best' * (trial is best)}"

@@ -33,8 +33,9 @@ class Search:
         """Each one's outcome must be recorded before the next is asked for."""
         yield self._first
         while len(self._points) < 3 or not bowl.is_settled(self._points):
-            lr = bowl.next_rate(math.log(self._first.lr), self._points)
-            yield Rates(math.exp(lr), self._corrected(*self._best()))
+            lr = math.exp(bowl.next_rate(math.log(self._first.lr), self._points))
+            rates, outcome = self._best()
+            yield self._at(lr, rates._replace(factors=self._corrected(rates, outcome)), outcome)
         yield self.result()
         for sort in self._first.factors:
             factor = 3.0 if self._imbalances(self._best()[1]).get(sort, 0) >= 0 else 1 / 3
@@ -52,7 +53,9 @@ class Search:
     def record(self, rates: Rates, outcome: Outcome) -> None:
         self.tried.append((rates, outcome))
         if len(self._points) < 3 or not bowl.is_settled(self._points):
-            self._points.append(bowl.Point(math.log(rates.lr), outcome.loss, self._hint(outcome)))
+            self._points.append(
+                bowl.Point(math.log(rates.lr), outcome.promise, self._hint(outcome))
+            )
 
     def result(self) -> Rates:
         if not self.tried:
@@ -60,11 +63,20 @@ class Search:
         rates, outcome = best = self._best()
         if not any(best is each for each in self.tried[: len(self._points)]):
             return rates
-        factors = self._corrected(rates, outcome) if len(self.tried) == 1 else rates.factors
-        return Rates(math.exp(bowl.bottom(math.log(self._first.lr), self._points)), factors)
+        if len(self.tried) == 1:
+            rates = rates._replace(factors=self._corrected(rates, outcome))
+        lr = math.exp(bowl.bottom(math.log(self._first.lr), self._points))
+        return self._at(lr, rates, outcome)
+
+    def _at(self, lr: float, rates: Rates, outcome: Outcome) -> Rates:
+        """Where the model overfits, the head's rate does not follow the others'."""
+        factors = dict(rates.factors)
+        if "head" in factors and (outcome.head_useful < 1 or _knows_by_heart(outcome)):
+            factors["head"] *= outcome.head_useful**2 * rates.lr / lr
+        return Rates(lr, factors)
 
     def _best(self) -> tuple[Rates, Outcome]:
-        return min(self.tried, key=lambda each: each[1].loss)
+        return min(self.tried, key=lambda each: each[1].promise)
 
     def _hint(self, outcome: Outcome) -> float:
         """The logarithm of the factor that a trial's own signs ask for."""
@@ -75,7 +87,7 @@ class Search:
         hint = min(max(2.2 * math.log(self._drift(outcome) / _DRIFT), -_FARTHEST), _FARTHEST)
         if self._has_failed(outcome):
             return min(hint, -bowl.STEP)
-        if 0 <= outcome.training_loss < outcome.loss / 3:  # it has learned the batches by heart
+        if _knows_by_heart(outcome) and outcome.head_useful == 1:
             return min(hint, -bowl.STEP / 2)
         return hint
 
@@ -104,10 +116,14 @@ class Search:
     def _corrected(self, rates: Rates, outcome: Outcome) -> dict[str, float]:
         """A sort that drifted much farther than the rest was held back by its rate."""
         factors = dict(rates.factors)
-        if outcome.useful == 1 and not self._has_failed(outcome):
+        if outcome.useful == outcome.head_useful == 1 and not self._has_failed(outcome):
             for sort, off in self._imbalances(outcome).items():
                 if sort in factors and abs(off) > _SLACK:
                     factors[sort] *= math.exp(
                         math.copysign(min(2.5 * (abs(off) - _SLACK), 1.2), off)
                     )
         return factors
+
+
+def _knows_by_heart(outcome: Outcome) -> bool:
+    return 0 <= outcome.training_loss < outcome.loss / 3

@@ -21,7 +21,7 @@ from lrplan.torch._tune.strides import Drift, Odometer, rms
 
 _BLOWN_UP = 10  # times the size of the first loss, over several updates
 _OVERFIT = 0.15  # the gap between training and validation, as a share of the latter
-_MOST_HALVINGS = 5
+_MOST_STEPS_BACK = 5
 
 
 class Outcome(NamedTuple):
@@ -30,6 +30,12 @@ class Outcome(NamedTuple):
     updates: int
     drifts: dict[str, Drift]
     useful: float = 1.0  # the share of the way at which validation was best
+    head_useful: float = 1.0  # the same, of a new head alone
+    gain: float = 0.0  # by how much that lowered the loss
+
+    @property
+    def promise(self) -> float:
+        return self.loss - self.gain
 
 
 class Bench:
@@ -43,6 +49,7 @@ class Bench:
         validate: Callable[[], Any] | None,
     ) -> None:
         self.era, self.calls = era, 0
+        self.head: list[Tensor] = []  # a new one, beside other layers that train
         self._bind, self._loss, self._batches, self._validate = bind, loss, batches, validate
         entries = entries_of(parts_of(model))
         self.tensors = {name: entry.tensor for name, entry in entries.items() if _trains(era, name)}
@@ -132,18 +139,24 @@ class Bench:
             return Outcome(training, training, updates, drifts)
         if not math.isfinite(held_out):
             return None
-        overfits = held_out - training > _OVERFIT * abs(held_out)
-        useful = self._useful_share(held_out) if overfits else 1.0
-        return Outcome(held_out, training, updates, drifts, useful)
+        if held_out - training <= _OVERFIT * abs(held_out):
+            return Outcome(held_out, training, updates, drifts)
+        # A head that went too far only makes the model too sure of itself, and hides the rest.
+        of_head, best = self._walk_back(held_out, 0.7, self.head) if self.head else (1, held_out)
+        useful, _ = self._walk_back(best, 0.5)
+        return Outcome(held_out, training, updates, drifts, useful, of_head, held_out - best)
 
-    def _useful_share(self, best: float) -> float:
-        """Walk back towards the first weights for as long as validation gains by it."""
-        for halvings in range(_MOST_HALVINGS):
-            self.snapshot.halve_the_way()
+    def _walk_back(
+        self, best: float, step: float, tensors: list[Tensor] | None = None
+    ) -> tuple[float, float]:
+        """Towards the first weights, while validation gains: the share left, and its loss."""
+        for steps in range(_MOST_STEPS_BACK):
+            self.snapshot.stretch(step, tensors)
             if (loss := self.held_out()) is None or not loss < best:
-                return 0.5**halvings
+                self.snapshot.stretch(1 / step, tensors)
+                return step**steps, best
             best = loss
-        return 0.5**_MOST_HALVINGS
+        return step**_MOST_STEPS_BACK, best
 
 
 def _trains(era: Era, name: str) -> bool:

@@ -98,6 +98,8 @@ def tune(
             lr, parts = guess(era, surveyed, fixed)
             plans = Plans(plan, parts, era.model)
             sorts = [part.sort for part in parts if part.sort not in (parts[0].sort, "vectors")]
+            if "head" in sorts:
+                bench.head = [bench.tensors[n] for p in parts if p.sort == "head" for n in p.names]
             search = Search(surveyed, lr, sorted(set(sorts)))
             try:
                 for rates in search.proposals():
@@ -123,7 +125,7 @@ def tune(
     found = plans.at(*search.result())
     notes += _notes(trials, validate is not None)
     rates_of = peaks(era_of(found), bench.tensors)
-    return Tuning(found, tuple(trials), bench.calls / length, tuple(notes), rates_of)
+    return Tuning(found, tuple(trials), bench.calls / length, rates_of, tuple(notes))
 
 
 def _check_arguments(
