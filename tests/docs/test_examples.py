@@ -45,6 +45,21 @@ def test_the_fine_tune_resumes_at_a_lower_rate_and_learns():
     assert accuracy(done.stdout) >= 95
 
 
+def test_the_demos_model_is_tuned_and_learns(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "tune_the_demo.py"))["main"](tmp_path / "tuned.yaml", total=12)
+    printed = capsys.readouterr().out
+    assert (tmp_path / "tuned.yaml").read_text() in printed
+    assert accuracy(printed) > 40  # after an eighth of the example's updates
+
+
+def test_the_language_model_learns_under_adamw_and_under_muon(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "with_muon.py"))["main"](20)
+    losses = re.search(r"AdamW (\S+), Muon (\S+)", capsys.readouterr().out).groups()
+    assert max(map(float, losses)) < 4  # of 5.5 at the start
+
+
 def test_torchrun_starts_the_fsdp2_example(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

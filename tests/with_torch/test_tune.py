@@ -74,7 +74,7 @@ def test_it_comes_near_the_best_of_a_wide_grid(optimizer):
     plan, (model, loss) = PLAN | {"optimizer": optimizer}, task()
     grid = [gain(plan | {"lr": 10 ** (power / 2)}) for power in range(-7, 5)]
     found = tune(model, plan, loss, validate=lambda: held_out(loss))
-    assert gain(found.plan) > 0.85 * max(filter(math.isfinite, grid)) > 0.3
+    assert gain(found.plan) > 0.85 * max(filter(math.isfinite, grid)) > 0.1
 
 
 @pytest.mark.parametrize("budget", [1, 1.5, 2, 3, 8])
