@@ -160,3 +160,21 @@ def until_the_second_save(bind):
         bound.load(first.save())
     train(bound, range(3, 5))
     return bound
+
+
+SEVERAL = {
+    "lr": 0.05,
+    "weight_decay": 0.1,
+    "optimizer": {"muon": {"momentum": 0.9}},
+    "tuned_at": {"width": 1, "model_width": 3, "samples_per_update": 8},
+    "schedule": [
+        {"warmup": {"length": 3, "shape": "log"}},
+        {"cosine": {"length": 4, "stair": 2, "over": 10}},
+        {"arc": {"shape": "tanh", "begin": -2, "end": 2}},
+    ],
+    "rules": [{"kind": "bias", "optimizer": {"adam": {"beta2": 0.9}}}],
+}
+
+
+def with_several_algorithms(bind, weights, monitor=None):
+    return bind(SEVERAL, weights, TOTAL, samples_per_update=32, monitor=monitor)

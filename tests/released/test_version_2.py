@@ -31,6 +31,32 @@ def test_a_checkpoint(binding):
     assert_told(scripted.told_by(bound.run), expected)
 
 
+@pytest.mark.parametrize("binding", BINDINGS)
+def test_a_monitored_checkpoint_of_several_algorithms(binding):
+    expected = json.loads((FILES / "several/expected.json").read_text())[binding]
+    weights = {name: np.float32(w) for name, w in expected["saved_weights"].items()}
+    saved = next(FILES.glob(f"several/{binding}.*")).read_bytes()
+    bound = scripted.with_several_algorithms(BINDINGS[binding], weights)
+    if binding == "optax":
+        saved = pickle.loads(saved)
+        assert bound.state.marks[0] == saved.marks[0]
+    bound.load(saved)
+    scripted.train(bound, range(5, 9))
+    assert_weights(bound.weights(), expected, binding)
+    assert_told(scripted.told_by(bound.run), expected)
+
+
+@pytest.mark.parametrize("name", ["planned", "attached"])
+def test_a_whole_torch_optimizer_of_several_algorithms(name):
+    import torch
+
+    expected = json.loads((FILES / "several/expected.json").read_text())[name]
+    model, optimizer = torch.load(FILES / f"several/{name}.pt", weights_only=False)
+    assert_weights(scripted.torch_train(model, optimizer, range(2, 6)), expected, "torch")
+    assert_told(scripted.told_by(optimizer.run), expected)
+    assert optimizer.run.stats()
+
+
 def test_core_pickles():
     plan, run = pickle.loads((FILES / "plan-and-run.pkl").read_bytes())
     assert plan == run.plan.replace(on_load=plan.on_load) == lrplan.load(scripted.EDITED)
