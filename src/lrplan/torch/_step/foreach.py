@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         )
 
 
-Ratios = list[Sequence[Tensor] | None]  # for each batch, its tensors' ratios
+Ratios = dict[str, Tensor]  # by name, of the tensors that have one
 
 
 @dataclass(slots=True)
@@ -48,6 +48,7 @@ class _Job:
 
     group: ParamGroup
     trust: Any
+    name: str
     state: dict[str, Any]
     whole: Any
     weight: Tensor
@@ -59,9 +60,9 @@ class _Job:
 
 def _jobs(batches: Sequence[Batch]) -> list[_Job]:
     return [
-        _Job(group, trust, state, w, local(w), _gradient(w), group.get("weight_decay") or 0)
-        for group, trust, _, weights, states in batches
-        for w, state in zip(weights, states, strict=True)
+        _Job(group, trust, name, state, w, local(w), _gradient(w), group.get("weight_decay") or 0)
+        for group, trust, names, weights, states in batches
+        for name, w, state in zip(names, weights, states, strict=True)
     ]
 
 
@@ -71,10 +72,8 @@ def _gradient(weight: Any) -> Any:
     return local(weight.grad)
 
 
-def _ratios(batches: Sequence[Batch], jobs: list[_Job]) -> Ratios:
-    ratios = (job.ratio for job in jobs)
-    split = [[next(ratios) for _ in batch.weights] for batch in batches]
-    return [own if batch.trust else None for batch, own in zip(batches, split, strict=True)]
+def _ratios(jobs: list[_Job]) -> Ratios:
+    return {job.name: job.ratio for job in jobs if job.trust}
 
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -188,7 +187,7 @@ def _find_gradient_ratios(jobs: list[_Job]) -> None:
 def gradient_ratios(batches: Sequence[Batch]) -> Ratios:
     """The ratios of `trust`, which compare the weights with their gradients."""
     _find_gradient_ratios(jobs := _jobs(batches))
-    return _ratios(batches, jobs)
+    return _ratios(jobs)
 
 
 def _apply_rates(jobs: list[_Job]) -> None:
@@ -230,7 +229,7 @@ def sgd(batches: Sequence[Batch], rate_in_momentum: bool) -> Ratios:
     if not rate_in_momentum:
         _apply_rates(jobs)
     _descend(jobs)
-    return _ratios(batches, jobs)
+    return _ratios(jobs)
 
 
 def rmsprop(batches: Sequence[Batch]) -> Ratios:
@@ -254,7 +253,7 @@ def rmsprop(batches: Sequence[Batch]) -> Ratios:
             torch._foreach_copy_(steps, buffers)
     _apply_rates(jobs)
     _descend(jobs)
-    return _ratios(batches, jobs)
+    return _ratios(jobs)
 
 
 ADAMS_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -287,7 +286,7 @@ def adam(batches: Sequence[Batch]) -> Ratios:
     _decouple_decay([job for job in jobs if job.group["decoupled_weight_decay"]])
     _apply_rates(jobs)
     _descend(jobs)
-    return _ratios(batches, jobs)
+    return _ratios(jobs)
 
 
 def lamb(batches: Sequence[Batch]) -> Ratios:
@@ -296,7 +295,7 @@ def lamb(batches: Sequence[Batch]) -> Ratios:
     _find_ratios(jobs, of_update=True)
     _apply_rates(jobs)
     _descend(jobs)
-    return _ratios(batches, jobs)
+    return _ratios(jobs)
 
 
 def _adams_steps(jobs: list[_Job]) -> None:

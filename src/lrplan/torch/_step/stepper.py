@@ -170,7 +170,7 @@ class Stepper:
             )
         else:
             plain = foreach.rmsprop if self.stock is torch.optim.RMSprop else foreach.adam
-            self._record(batches, plain(batches))
+            self.ratios.update(plain(batches))
         for batch in batches:
             pairs = zip(batch.weights, batch.states, strict=True)
             self._groups.optimizer.state.update((weight, state) for weight, state in pairs if state)
@@ -218,7 +218,7 @@ class Stepper:
             suited = list(map(fused.suits, batch.weights, batch.states))
             for index in (index for index, suits in enumerate(suited) if not suits):
                 alone = [batch.only([index])]  # to keep the temporary copies small
-                self._record(alone, plain(alone))
+                self.ratios.update(plain(alone))
             if any(suited):
                 # Small tensors first, while the interpreter is still in the cache.
                 sizes = {at: w.numel() for at, w in enumerate(batch.weights) if suited[at]}
@@ -226,9 +226,4 @@ class Stepper:
                 ratios = list(kernel(ours))
                 if batch.trust:
                     self.ratios.update(zip(ours.names, ratios, strict=True))
-        self._record(together, plain(together))
-
-    def _record(self, batches: list[Batch], all_ratios: foreach.Ratios) -> None:
-        for batch, ratios in zip(batches, all_ratios, strict=True):
-            if ratios is not None:
-                self.ratios.update(zip(batch.names, ratios, strict=True))
+        self.ratios.update(plain(together))
