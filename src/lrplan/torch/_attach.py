@@ -17,7 +17,7 @@ from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints.placeholders import COUNT_KEY
 from lrplan.torch._checkpoints.stock import count_of
 from lrplan.torch._checks import check_attachable, is_called_by
-from lrplan.torch._combined import Combined, member_for, members_of
+from lrplan.torch._combined import Combined, member_for, members_of, options_of
 from lrplan.torch._obedience import warn_of_doubts
 from lrplan.torch._optimizer import PlannedOptimizer, govern
 from lrplan.torch._options import LEFT_BEHIND, ParamGroup, algorithm_of
@@ -190,16 +190,12 @@ def _lists_of_names(optimizer: Optimizer, conduct: Conduct) -> set[str]:
         if isinstance(value, list) and len(value) == len(group["params"])
         if value and all(isinstance(name, str) for name in value)
     }
-    return keys - _options_of(optimizer) - _needless(optimizer, conduct)
-
-
-def _options_of(optimizer: Optimizer) -> set[str]:
-    return {key for member in members_of(optimizer) for key in member.defaults}
+    return keys - options_of(optimizer) - _needless(optimizer, conduct)
 
 
 def _needless(optimizer: Optimizer, conduct: Conduct) -> set[str]:
     # In a distributed checkpoint, `param_names` can come to describe other parameters.
-    return {*LEFT_BEHIND, "param_names"} - _options_of(optimizer) - set(conduct.reads)
+    return {*LEFT_BEHIND, "param_names"} - options_of(optimizer) - set(conduct.reads)
 
 
 def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[str]]:
@@ -216,7 +212,7 @@ def _names_in(groups: list[ParamGroup], name_of: dict[int, str]) -> list[list[st
 
 def _option_sets(optimizer: Optimizer) -> list[int]:
     """For each group, a number that is equal where the options are."""
-    ignored = SET_BY_THE_RUN | {"param_names", "step"} | (LEFT_BEHIND - _options_of(optimizer))
+    ignored = SET_BY_THE_RUN | {"param_names", "step"} | (LEFT_BEHIND - options_of(optimizer))
     seen: dict[str, int] = {}
     return [
         seen.setdefault(repr(sorted((k, v) for k, v in g.items() if k not in ignored)), len(seen))

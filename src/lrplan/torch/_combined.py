@@ -112,6 +112,10 @@ def members_of(optimizer: Optimizer) -> list[Optimizer]:
     return list(optimizer.members.values()) if isinstance(optimizer, Combined) else [optimizer]
 
 
+def options_of(optimizer: Optimizer) -> set[str]:
+    return {key for member in members_of(optimizer) for key in member.defaults}
+
+
 def _weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 

@@ -46,12 +46,12 @@ class OwnRates:
         return {"lr": rates.pop() if len(rates) == 1 and set(self._scales) == {1} else None}
 
     def peaks(self, plan: Plan) -> list[float]:
-        """Each group's, if they are known. A plan's `layer_decay` takes the place of the scales."""
-        if not self._are_known:
-            return []
-        return self._rates if plan.layer_decay else self._scaled()
+        """Each group's, if they are known."""
+        return self._scaled(plan) if self._are_known else []
 
-    def _scaled(self) -> list[float]:
+    def _scaled(self, plan: Plan) -> list[float]:
+        if plan.layer_decay:  # it takes the place of the scales
+            return self._rates
         return [rate * scale for rate, scale in zip(self._rates, self._scales, strict=True)]
 
     def report(self, era: Era, names: list[list[str]], has_lr: bool) -> None:
@@ -67,8 +67,7 @@ class OwnRates:
             return
         fix = "Leave `lr` out of the plan, and each group's own rate is its peak."
         first_at: dict[float, tuple[str, float]] = {}
-        owns = self._rates if plan.layer_decay else self._scaled()
-        for own, members in zip(owns, names, strict=True):
+        for own, members in zip(self._scaled(plan), names, strict=True):
             for name in (name for name in members if era.group_of(name).ever_trains):
                 other, its = first_at.setdefault(era.group_of(name).peak, (name, own))
                 if own != its:

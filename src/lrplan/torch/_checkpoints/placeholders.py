@@ -53,7 +53,7 @@ def example_of(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
 
 def was_filled(state: Mapping[str, Any]) -> bool:
     """Whether a checkpoint that has no counts, a stock one, was loaded into placeholder state."""
-    if state.get(COUNT_KEY) != PLACEHOLDER:
+    if not is_placeholder(state):
         return False
     if "step" in state:
         return bool(state["step"] != 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lrplan._run import Change
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
-from lrplan.torch._combined import member_for, members_of
+from lrplan.torch._combined import member_for, options_of
 from lrplan.torch._options import INCIDENTAL, LEFT_BEHIND, MEMBER_KEY, OPTION_KEYS, read_options
 from lrplan.torch._params.groups import Restored
 from lrplan.torch._params.parts import SET_BY_THE_RUN, same
@@ -28,7 +28,7 @@ def _off_default(checkpointer: Checkpointer) -> set[str]:
 
 def _state_keys(checkpointer: Checkpointer, group: Mapping[str, Any]) -> set[str]:
     others = SET_BY_THE_RUN | OPTION_KEYS | INCIDENTAL | checkpointer.groups.lists | {"param_names"}
-    left_behind = LEFT_BEHIND.difference(*(m.defaults for m in members_of(checkpointer.optimizer)))
+    left_behind = LEFT_BEHIND - options_of(checkpointer.optimizer)
     return group.keys() - others - left_behind - {MEMBER_KEY}
 
 

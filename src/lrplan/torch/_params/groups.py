@@ -103,8 +103,12 @@ class ParamGroups:
             part.origin, part.written = option_set, read_options(group) | {"name": group["name"]}
             part.own = dict(data["own_options"][option_set]) if self.attached else {}
 
+    def every(self) -> list[ParamGroup]:
+        """All the optimizer's groups, even while a step is shown others."""
+        return self.set_aside or self.optimizer.param_groups
+
     def _live(self) -> list[ParamGroup]:
-        groups = self.set_aside or self.optimizer.param_groups
+        groups = self.every()
         if [len(group["params"]) for group in groups] != list(map(len, self.names)):
             raise PlanError(
                 "the optimizer's groups were refilled or rebuilt behind the plan's back",

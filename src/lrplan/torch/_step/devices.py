@@ -28,7 +28,7 @@ class Placement:
 
     def arrange(self) -> None:
         """Take note of new groups. Those that lrplan built are fused wherever they can be."""
-        self._seen, groups = None, self._all_groups()
+        self._seen, groups = None, self._groups.every()
         for group in () if self._groups.attached else groups:
             if "fused" in group:
                 group["fused"] = all(map(_can_fuse, group["params"])) or None
@@ -39,7 +39,7 @@ class Placement:
         """Before an update."""
         if not self._is_known:
             return
-        groups, state = self._all_groups(), self._groups.optimizer.state
+        groups, state = self._groups.every(), self._groups.optimizer.state
         now = [(weight.device, type(weight)) for group in groups for weight in group["params"]]
         if now != self._seen:
             self.arrange()
@@ -48,9 +48,6 @@ class Placement:
                     _bring_along(state.get(weight, {}), weight, group)
             self._is_mixed = self._may_split and any(len(_by_mesh(g)) > 1 for g in groups)
             self._seen = now
-
-    def _all_groups(self) -> list[ParamGroup]:
-        return self._groups.set_aside or self._groups.optimizer.param_groups
 
     def apart(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """The stock step, shown a group for each mesh: its kernels take no mixture."""

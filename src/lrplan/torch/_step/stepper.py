@@ -129,8 +129,7 @@ class Stepper:
 
     def _batches(self) -> list[Batch]:
         batches, optimizer = [], self._groups.optimizer
-        every = self._groups.set_aside or optimizer.param_groups
-        planned_for = dict(zip(map(id, every), self._groups.planned, strict=True))
+        planned_for = dict(zip(map(id, self._groups.every()), self._groups.planned, strict=True))
         for group in optimizer.param_groups:
             planned = planned_for[id(group)]
             if group.get("maximize"):
