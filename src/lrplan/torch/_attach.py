@@ -1,7 +1,7 @@
 """`lrplan.torch.attach`: putting an optimizer that the user built under a plan."""
 
-import functools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -34,7 +34,7 @@ from lrplan.torch._params.parts import SET_BY_THE_RUN
 from lrplan.torch._params.stages import Whole, describe_within
 from lrplan.torch._ranks import edits_of
 from lrplan.torch._several import combining
-from lrplan.torch._trial import Conduct, conduct_of
+from lrplan.torch._trial import Conduct
 from lrplan.torch._wrappers import pass_through, to_govern
 
 
@@ -84,75 +84,41 @@ def attach(
         {'default': 0.01}
     """
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
-    bind = functools.partial(
-        _bind,
-        model=model,
-        source=plan,
-        step=step,
-        total=total,
-        units=units,
-        watch=watch,
-        monitor=monitor,
-        whole=whole,
-    )
     if isinstance(optimizer, Sequence) and len(optimizer) == 1:
         [optimizer] = optimizer
-    if not isinstance(optimizer, Sequence):
-        inner = to_govern(optimizer)
-        return bind(optimizer, inner, _tried(inner))
-    with combining(optimizer, _tried) as (combined, conduct):
-        return bind(combined, combined, conduct)
-
-
-def _bind(
-    given: Optimizer,
-    optimizer: Optimizer,
-    conduct: Conduct,
-    model: NamedModel,
-    source: PlanSource,
-    step: int | None,
-    total: TotalLike,
-    units: Units,
-    watch: bool,
-    monitor: int | None,
-    whole: Whole | None,
-) -> PlannedOptimizer:
-    own = OwnRates(optimizer, conduct.reads)
-    defaults = own.plan_defaults()
-    plan = load_with(source, defaults)
-    own.check(plan)
-    edits, interval = edits_of(plan, watch), interval_of(monitor)
-    parts = parts_of(model)
-    described, names = _describe(optimizer, entries_of(parts), own.peaks(plan), whole)
-    if given is not optimizer:
-        described = replace(described, algorithm=type(given).__name__)
-    controller = Controller.start(Request.of(plan, total, units), described)
-    controller.set_step(_count(optimizer) if step is None else whole_step(step))
-    groups = ParamGroups(optimizer, names, attached=True)
-    groups.is_stage = whole is not None
-    groups.lists = _lists_of_names(optimizer, conduct)
-    # Its LearningRateMonitor refuses names that repeat, as those of a split group would.
-    in_lightning = is_called_by("lightning", "pytorch_lightning")
-    groups.unique_names = in_lightning and "name" not in conduct.reads
-    binding = TorchBinding(run_for(controller), groups, Modules(parts), type(optimizer), conduct)
-    binding.edits, binding.plan_defaults, binding.meter.interval = edits, defaults, interval
-    own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
-    warn_of_doubts(conduct, groups, controller.era)
-    _tidy(optimizer, conduct)
-    govern(binding)
-    if given is not optimizer:
-        pass_through(given, binding)
-    return given  # type: ignore[return-value]
-
-
-def _tried(optimizer: Optimizer) -> Conduct:
-    check_attachable(optimizer)
-    conduct = conduct_of(optimizer)
-    if not (conduct.has_step and conduct.keeps_rates):
-        fault = "writes rates of its own into its groups" if conduct.has_step else "has no `step`"
-        reason = f"{type(optimizer).__name__} {fault}, so it cannot obey a plan"
-        raise PlanError(reason, "Use another optimizer.")
-    return conduct
+    with ExitStack() as stack:
+        if isinstance(optimizer, Sequence):
+            optimizer, conduct = stack.enter_context(combining(optimizer))
+            inner: Optimizer = optimizer
+        else:
+            inner = to_govern(optimizer)
+            conduct = check_attachable(inner)
+        own = OwnRates(inner, conduct.reads)
+        defaults = own.plan_defaults()
+        plan = load_with(plan, defaults)
+        own.check(plan)
+        edits, interval = edits_of(plan, watch), interval_of(monitor)
+        parts = parts_of(model)
+        described, names = _describe(inner, entries_of(parts), own.peaks(plan), whole)
+        if optimizer is not inner:
+            described = replace(described, algorithm=type(optimizer).__name__)
+        controller = Controller.start(Request.of(plan, total, units), described)
+        controller.set_step(_count(inner) if step is None else whole_step(step))
+        groups = ParamGroups(inner, names, attached=True)
+        groups.is_stage = whole is not None
+        groups.lists = _lists_of_names(inner, conduct)
+        # Its LearningRateMonitor refuses names that repeat, as those of a split group would.
+        in_lightning = is_called_by("lightning", "pytorch_lightning")
+        groups.unique_names = in_lightning and "name" not in conduct.reads
+        binding = TorchBinding(run_for(controller), groups, Modules(parts), type(inner), conduct)
+        binding.edits, binding.plan_defaults, binding.meter.interval = edits, defaults, interval
+        own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
+        warn_of_doubts(conduct, groups, controller.era)
+        _tidy(inner, conduct)
+        govern(binding)
+        if optimizer is not inner:
+            pass_through(optimizer, binding)
+    return optimizer  # type: ignore[return-value]
 
 
 def _describe(

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lrplan._errors import PlanError
 from lrplan._run import Era
 from lrplan.torch._params.groups import ParamGroups
+from lrplan.torch._trial import Conduct, conduct_of
 
 _IGNORES_RATES = {
     torch.optim.Rprop: "Rprop reads its rate only at the first update",
@@ -17,7 +18,8 @@ _IGNORES_RATES = {
 }
 
 
-def check_attachable(optimizer: Optimizer) -> None:
+def check_attachable(optimizer: Optimizer) -> Conduct:
+    """Gives what a trial found of its class."""
     kind = type(optimizer).__name__
     if "_lrplan" in vars(optimizer):
         raise PlanError("this optimizer obeys a plan already", "Use optimizer.run.change(plan).")
@@ -36,6 +38,11 @@ def check_attachable(optimizer: Optimizer) -> None:
     if reason:
         fix = "Use another optimizer; for transformers' Adafactor, pass relative_step=False."
         raise PlanError(f"{reason}, so it cannot obey a plan", fix)
+    conduct = conduct_of(optimizer)
+    if not (conduct.has_step and conduct.keeps_rates):
+        fault = "writes rates of its own into its groups" if conduct.has_step else "has no `step`"
+        raise PlanError(f"{kind} {fault}, so it cannot obey a plan", "Use another optimizer.")
+    return conduct
 
 
 def check_plan_suits(stock: type, groups: ParamGroups, era: Era) -> None:

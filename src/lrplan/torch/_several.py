@@ -1,6 +1,6 @@
 """Making one optimizer of several that the user built."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
+from lrplan.torch._checks import check_attachable
 from lrplan.torch._combined import Combined
 from lrplan.torch._options import MEMBER_KEY, algorithm_of
 from lrplan.torch._trial import Conduct
@@ -17,9 +18,7 @@ _ALONE = "Attach it on its own. Runs on one model may share a plan."
 
 
 @contextmanager
-def combining(
-    optimizers: Sequence[Optimizer], tried: Callable[[Optimizer], Conduct]
-) -> Iterator[tuple[Combined, Conduct]]:
+def combining(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Combined, Conduct]]:
     """If the block raises, the optimizers are left as they were."""
     if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
         raise PlanError("this is no optimizer, and no list of them", "Pass [muon, adamw].")
@@ -30,7 +29,7 @@ def combining(
         kind = type(optimizer).__name__
         if to_govern(optimizer) is not optimizer:
             raise PlanError(f"{kind} is a wrapper, and cannot be one of several", _ALONE)
-        conduct = tried(optimizer)
+        conduct = check_attachable(optimizer)
         if conduct.prepares_closure or isinstance(optimizer, torch.optim.LBFGS):
             reason = f"{kind} calls the closure itself, which would change the others' gradients"
             raise PlanError(reason, _ALONE)
