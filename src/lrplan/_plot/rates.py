@@ -24,6 +24,7 @@ class _Drawn(NamedTuple):
     steps: list[int]
     labels: list[str]
     rates: Any  # rows by steps, with NaN where frozen
+    peaks: list[float]  # of the rows that ever rise above 0
 
 
 def draw(runs: Sequence[tuple[str, Timeline, Stats]], path: Destination) -> Any:
@@ -72,7 +73,9 @@ def _sampled(title: str, timeline: Timeline) -> _Drawn:
     labels = labels if len(labels) > 1 else ["all parameters"]
     import numpy as np
 
-    return _Drawn(title, timeline, steps, labels, np.array([rates for rates, _ in ordered], float))
+    table = np.array([rates for rates, _ in ordered], float)
+    peaks = [np.nanmax(row) for row in table if np.nan_to_num(row).any()]
+    return _Drawn(title, timeline, steps, labels, table, peaks)
 
 
 def _curves(axes: Any, drawn: list[_Drawn]) -> None:
@@ -98,7 +101,7 @@ def _curves(axes: Any, drawn: list[_Drawn]) -> None:
             elif row in spread(count, _MOST_IN_LEGEND) and not np.isnan(rates).all():
                 legend.append((curve, label))
     legend += _mark_changes(axes, drawn)
-    peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()]
+    peaks = [peak for each in drawn for peak in each.peaks]
     if peaks and max(peaks) > 50 * min(peaks):
         axes.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 2))
     else:
@@ -138,7 +141,7 @@ def _heat_maps(figure: Any, maps: list[Any], drawn: list[_Drawn]) -> None:
 
     every = np.concatenate([each.rates.ravel() for each in drawn])
     positive = every[every > 0] if (every > 0).any() else np.ones(1)
-    peaks = [np.nanmax(r) for each in drawn for r in each.rates if np.nan_to_num(r).any()] or [1]
+    peaks = [peak for each in drawn for peak in each.peaks] or [1]
     scale: Any = LogNorm(
         min(max(positive.min(), min(peaks) / 100), positive.max() / 2), positive.max()
     )

@@ -108,7 +108,7 @@ class KerasBinding(Binding):
             factors, self._factors = self._factors, optimizer._factors.numpy()
             self.controller.set_step(step)
             _checkpoint.adopt_factors(optimizer, self._factors / factors)
-        elif int(optimizer._iterations.numpy()) // self._per_update != step:
+        elif int(optimizer._iterations.numpy()) // self.per_update != step:
             self._write_iterations(step)
             warn(
                 "the plan follows optimizer.run.step, and optimizer.iterations is set back to "
@@ -119,12 +119,15 @@ class KerasBinding(Binding):
         return step
 
     @property
-    def _per_update(self) -> int:
+    def per_update(self) -> int:
         return self.optimizer.gradient_accumulation_steps or 1
 
+    def pending(self) -> int:
+        """The micro-batches since the last update."""
+        return int(self.optimizer._iterations.numpy()) % self.per_update
+
     def _write_iterations(self, step: int) -> None:
-        pending = int(self.optimizer._iterations.numpy()) % self._per_update
-        self.optimizer._iterations.assign(step * self._per_update + pending)
+        self.optimizer._iterations.assign(step * self.per_update + self.pending())
 
     def check(self, era: Era) -> None:
         names = next((names for model, names in self.namings if model == era.model), self.names)

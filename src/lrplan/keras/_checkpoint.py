@@ -41,8 +41,7 @@ def _flat(optimizer: Any) -> dict[str, Any]:
     counts = dict(zip(optimizer._binding.names, optimizer._counts.numpy().tolist(), strict=True))
     flat = by_name.flatten(timeline, counts, moments)
     flat[by_name.RUN_KEY] = np.frombuffer(flat[by_name.RUN_KEY].encode(), np.uint8)
-    per_update = optimizer.gradient_accumulation_steps or 1
-    return {**flat, _PENDING: np.array(int(optimizer._iterations.numpy()) % per_update)}
+    return {**flat, _PENDING: np.array(optimizer._binding.pending())}
 
 
 def load(optimizer: Any, store: Any) -> None:
@@ -63,7 +62,7 @@ def load(optimizer: Any, store: Any) -> None:
         raise damaged(f"{type(error).__name__}: {error}") from None
     saved = by_name.unflatten(text.tobytes(), store, np.array)
     pending, dropped = _pending(stored, saved), ""
-    if pending >= (optimizer.gradient_accumulation_steps or 1):
+    if pending >= binding.per_update:
         pending, dropped = 0, f"{pending} accumulated micro-batches are dropped"
     change, names = _resumed(binding, saved.timeline)
     _, counts, moments = by_name.for_model(change, saved)

@@ -1,8 +1,7 @@
 """Naming weights by walking the layers, as `variable.path` is neither stable nor unique."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -12,6 +11,8 @@ from keras.src.utils.naming import to_snake_case
 from lrplan._errors import PlanError
 from lrplan._parameters.param import Model, gather, kind_in_layer
 from lrplan._parameters.structure import Graph, structure_of
+
+NAME_COUNTS = "object_name_uids"  # in Keras's global state: the layers it has named, by stem
 
 
 def describe(model: Any, known: dict[int, str]) -> tuple[Model, dict[str, Any]]:
@@ -31,7 +32,7 @@ def describe(model: Any, known: dict[int, str]) -> tuple[Model, dict[str, Any]]:
 
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
     attributes = _attributes(layer)
-    taken: Counter[str] = Counter()
+    taken: set[str] = set()
     for variable in layer._trainable_variables:
         automatic = re.fullmatch(r"variable(_\d+)?", variable.name)
         stem = attributes.get(id(variable), "variable") if automatic else variable.name
@@ -41,10 +42,10 @@ def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any, str]]:
         yield from _walk(f"{prefix}{segment}.", child)
 
 
-def _children(layer: Any, taken: Counter[str] | None = None) -> Iterator[tuple[str, Any]]:
-    """The layers in it that have weights. `taken` has the names of its own variables."""
+def _children(layer: Any, own: Iterable[str] = ()) -> Iterator[tuple[str, Any]]:
+    """The layers in it that have weights. `own` has the names of its variables."""
     attributes = _attributes(layer)
-    taken = Counter() if taken is None else taken
+    taken = set(own)
     children = [child for child in layer._layers if child.weights]
     unnamed = [child for child in children if not _was_named(child) and id(child) not in attributes]
     for child in children:
@@ -78,10 +79,15 @@ def _graph(layer: Any) -> Graph:
 
 def _was_named(layer: Any) -> bool:
     """Keras numbers the other layers by how many the process has made, so their names drift."""
+    stem, number = automatic_name(layer)
+    return number is None or number >= (get_global_attribute(NAME_COUNTS) or {}).get(stem, 0)
+
+
+def automatic_name(layer: Any) -> tuple[str, int | None]:
+    """The stem of the names that Keras gives such layers, and its number if its name is one."""
     stem = to_snake_case(type(layer).__name__)
-    automatic = re.fullmatch(rf"{stem}(?:_(\d+))?", layer.name)
-    made = (get_global_attribute("object_name_uids") or {}).get(stem, 0)
-    return not automatic or int(automatic[1] or 0) >= made
+    found = re.fullmatch(rf"{stem}(?:_(\d+))?", layer.name)
+    return stem, int(found[1] or 0) if found else None
 
 
 def _attributes(layer: Any) -> dict[int, str]:
@@ -96,9 +102,9 @@ def _attributes(layer: Any) -> dict[int, str]:
     return found
 
 
-def _numbered(stem: str, taken: Counter[str]) -> str:
-    name = stem
-    while taken[name]:
-        name = f"{stem}_{int(name.removeprefix(stem).lstrip('_') or 0) + 1}"
-    taken[name] += 1
+def _numbered(stem: str, taken: set[str]) -> str:
+    name, number = stem, 1
+    while name in taken:
+        name, number = f"{stem}_{number}", number + 1
+    taken.add(name)
     return name

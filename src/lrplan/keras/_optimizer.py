@@ -227,7 +227,7 @@ class PlannedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         rows = rows._replace(rates=rows.rates * self._factors.value)
         if meter := self._binding.meter:
             # On JAX, Keras works out an update for each micro-batch, and keeps the last.
-            applies = (self._iterations.value + 1) % (self.gradient_accumulation_steps or 1) == 0
+            applies = (self._iterations.value + 1) % self._binding.per_update == 0
             sums = functools.partial(self._sums, rows, given)
             done = meter.measure(self._step.value, applies, rows.training, sums)
             if is_compiled():  # unless the update waits for that, XLA copies all that both read

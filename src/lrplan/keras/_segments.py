@@ -4,19 +4,15 @@ Keras's automatic names are told from the user's by its count of the layers that
 Loading counts none, so a loaded `dense_1` would pass as the user's, unlike the one that was saved.
 """
 
-import re
 from collections import defaultdict
 from typing import Any
 
 from keras.src.backend.common import global_state
-from keras.src.utils.naming import to_snake_case
 
 from lrplan._errors import PlanError, quote, warn
 from lrplan._parameters.param import Model
 from lrplan._run import Controller, Request
-from lrplan.keras._names import describe
-
-_COUNTS = "object_name_uids"
+from lrplan.keras._names import NAME_COUNTS, automatic_name, describe
 
 
 def describe_as_saved(model: Any, known: dict[int, str]) -> tuple[Model, dict[str, Any]]:
@@ -24,17 +20,16 @@ def describe_as_saved(model: Any, known: dict[int, str]) -> tuple[Model, dict[st
     layers = list(getattr(model, "_flatten_layers", tuple)())
     if not any(map(_came_from_a_config, layers)):
         return describe(model, known)
-    own = global_state.get_global_attribute(_COUNTS)
+    own = global_state.get_global_attribute(NAME_COUNTS)
     counts = defaultdict(int, own or {})
-    for layer in layers:
-        stem = to_snake_case(type(layer).__name__)
-        if automatic := re.fullmatch(rf"{stem}(?:_(\d+))?", layer.name):
-            counts[stem] = max(counts[stem], int(automatic[1] or 0) + 1)
-    global_state.set_global_attribute(_COUNTS, counts)
+    for stem, number in map(automatic_name, layers):
+        if number is not None:
+            counts[stem] = max(counts[stem], number + 1)
+    global_state.set_global_attribute(NAME_COUNTS, counts)
     try:
         return describe(model, known)
     finally:
-        global_state.set_global_attribute(_COUNTS, own)
+        global_state.set_global_attribute(NAME_COUNTS, own)
 
 
 def _came_from_a_config(layer: Any) -> bool:

@@ -45,10 +45,8 @@ def rows_on(curves: Any, eras: dict[int, Era], names: Sequence[str], step: Any) 
     for mark, era in eras.items():
         if mark:
             choose = functools.partial(jnp.where, curves == mark)
-            rows, known = (
-                jax.tree.map(choose, rows_at(era, names, step), rows),
-                known | (curves == mark),
-            )
+            rows = jax.tree.map(choose, rows_at(era, names, step), rows)
+            known = known | (curves == mark)
     # Compiled code cannot raise. Rather than train at rates that are known to be wrong, it
     # gives NaN.
     return rows._replace(rates=jnp.where(known, rows.rates, jnp.nan)), known

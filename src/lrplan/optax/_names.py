@@ -24,13 +24,18 @@ class Leaf(NamedTuple):
     axes: Axes | None  # of one layer, if its type tells them
 
 
+def classes_of(node: Any, package: str) -> set[str]:
+    """The names of its class and its bases, of those whose modules begin so."""
+    return {base.__name__ for base in type(node).__mro__ if base.__module__.startswith(package)}
+
+
+def dotted(path: tuple[Any, ...]) -> Any:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def is_box(node: Any) -> bool:
     """Flax wraps arrays in variables and partition boxes, which add `.value` to their paths."""
-    return any(
-        base.__module__.startswith("flax.")
-        and base.__name__ in ("Variable", "VariableState", "AxisMetadata")
-        for base in type(node).__mro__
-    )
+    return bool(classes_of(node, "flax.") & {"Variable", "VariableState", "AxisMetadata"})
 
 
 def unboxed(node: Any) -> Any:
@@ -43,7 +48,7 @@ def unboxed(node: Any) -> Any:
 def named_leaves(tree: Any) -> list[tuple[str, Any, tuple[Any, ...]]]:
     """Each array with its dotted name and its path, in the order of `jax.tree.leaves`."""
     return [
-        (jax.tree_util.keystr(path, simple=True, separator="."), array, path)
+        (dotted(path), array, path)
         for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box)
         for array in jax.tree.leaves(node)
     ]
@@ -118,7 +123,7 @@ def _masked(
 
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_masked(node) or is_box(node))
     hidden = [
-        jax.tree_util.keystr(path, simple=True, separator=".")
+        dotted(path)
         for path, node in leaves
         if any(map(is_masked, jax.tree.leaves(node, is_leaf=is_masked)))
     ]
@@ -151,7 +156,7 @@ def _holder(tree: Any, path: tuple[Any, ...]) -> Any:
 
 def _axes_in_equinox(layer: Any, dimensions: int) -> Axes | None:
     """Its trees are the layers themselves. `vmap` adds axes in front of a layer's own."""
-    types = {base.__name__ for base in type(layer).__mro__ if base.__module__[:8] == "equinox."}
+    types = classes_of(layer, "equinox.")
     if types & {"Conv", "ConvTranspose"} and dimensions >= (own := layer.num_spatial_dims + 2):
         return Axes.giving([0], own).shifted(dimensions - own)
     if types & {"Linear", "GRUCell", "LSTMCell", "Embedding"} and dimensions >= 2:

@@ -13,7 +13,7 @@ from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, quote, some
 from lrplan._run import Timeline
 from lrplan._updates.rules import moments_of
-from lrplan.optax._names import is_box, named_leaves, unboxed
+from lrplan.optax._names import is_box, leaves_of, named_leaves, unboxed
 from lrplan.optax._state import (
     Fingerprints,
     PlanState,
@@ -101,8 +101,8 @@ def read_plan(node: Fields) -> SavedPlan:
     if marks.updated_by != marks.plan and not past.era.step <= marks.since <= past.step:
         raise damaged("its marks do not go with its record")
     ratios = _numbers(node, "ratio", (len(rows),)).tolist()
-    by_row = (dict(zip(rows, column, strict=True)) for column in (counts, ratios))
-    return SavedPlan(past, next(by_row), next(by_row), marks, _fields(moments))
+    count_of, ratio_of = (dict(zip(rows, column, strict=True)) for column in (counts, ratios))
+    return SavedPlan(past, count_of, ratio_of, marks, _fields(moments))
 
 
 def _numbers(node: Fields, key: str, shape: tuple[int, ...]) -> Any:
@@ -133,7 +133,7 @@ def wrappers_carried(fresh: Any, saved: Any, step: int) -> tuple[Any, list[str]]
 
     Each part of a partition is judged on its own, and so is what lies around them.
     """
-    arrays = {name: array for name, array, _ in named_leaves(fresh)}
+    arrays = leaves_of(fresh)
     new, old = _around_the_plans(fresh), _around_the_plans(_fields(saved).get("opt_state", saved))
     pending, lost = 0, []
     for labels in {**new, **old}:

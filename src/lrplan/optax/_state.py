@@ -12,7 +12,7 @@ from lrplan._checkpoints.state import damaged
 from lrplan._errors import PlanError, some
 from lrplan._run import Binding, Controller, Run, Timeline, controller_of, run_for
 from lrplan.optax import _monitor
-from lrplan.optax._names import is_box, unboxed
+from lrplan.optax._names import classes_of, dotted, is_box, unboxed
 from lrplan.optax._sharding import place_for
 
 
@@ -90,20 +90,13 @@ def _is_ours(node: Any) -> bool:
 
 
 def is_nnx_optimizer(holder: Any) -> bool:
-    return hasattr(holder, "opt_state") and any(
-        base.__module__.startswith("flax.nnx") and base.__name__ == "Optimizer"
-        for base in type(holder).__mro__
-    )
+    return hasattr(holder, "opt_state") and "Optimizer" in classes_of(holder, "flax.nnx")
 
 
 def states_in(tree: Any) -> dict[str, PlanState]:
     """Each plan's state, under its dotted path."""
     nodes = jax.tree.leaves_with_path(getattr(tree, "opt_state", tree), is_leaf=_is_ours)
-    found = {
-        jax.tree_util.keystr(path, simple=True, separator="."): node
-        for path, node in nodes
-        if _is_ours(node)
-    }
+    found = {dotted(path): node for path, node in nodes if _is_ours(node)}
     if not found:
         raise PlanError(
             "this is not the state of lrplan.optax.optimizer",
@@ -158,15 +151,12 @@ def run_of(opt_state: Any) -> Run:
             "history that it records",
             "After a restore, call state = lrplan.optax.resume(tx, state, params).",
         )
-    controller = Controller(timeline)
-    rows = zip(
-        row_names(timeline),
-        *(np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count)),
-        strict=True,
-    )
+    controller, names = Controller(timeline), row_names(timeline)
+    ratios, counts = (np.asarray(unboxed(v)).tolist() for v in (state.ratio, state.count))
+    rows = zip(names, ratios, counts, strict=True)
     controller.binding = _Snapshot({name: ratio for name, ratio, count in rows if count})
     controller.warn_if_past_total()
-    _monitor.read(controller, marks.plan, row_names(timeline), unboxed(state.record))
+    _monitor.read(controller, marks.plan, names, unboxed(state.record))
     return run_for(controller)
 
 

@@ -15,8 +15,8 @@ from lrplan.paddle._weights import Weights
 
 def muon_axes(weights: Weights, era: Era) -> dict[str, tuple[Axes, int]]:
     """The `axes` and `groups` of `UpdateArgs`, for each weight that Muon moves."""
-    groups = [(g.names, g.optimizer) for g in era.groups if g.ever_trains]
-    muons = {name: each for names, each in groups if isinstance(each, Muon) for name in names}
+    trained = [(g.names, g.optimizer) for g in era.groups if g.ever_trains]
+    muons = {name: each for names, each in trained if isinstance(each, Muon) for name in names}
     if not muons:
         return {}
     layers = reversed(list(layers_in(weights.model)))  # a tied weight goes by its first

@@ -21,10 +21,6 @@ _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
-def model_of(source: Any, keys: Keys | None = None) -> Model:
-    return _of_object(built(source, keys or Keys()))
-
-
 def built(source: Any, keys: Keys) -> Any:
     """The framework's own model; or for a file of weights, the `Model` that can be read from it."""
     if not isinstance(source, str | os.PathLike):
@@ -47,7 +43,8 @@ def built(source: Any, keys: Keys) -> Any:
     return _hub.from_config(text, {})
 
 
-def _of_object(model: Any) -> Model:
+def model_of(source: Any, keys: Keys | None = None) -> Model:
+    model = built(source, keys or Keys())
     packages = {base.__module__.split(".")[0] for base in type(model).__mro__}
     if "keras" in packages:
         from lrplan.keras._segments import describe_as_saved as describe_keras
@@ -92,7 +89,7 @@ def _of_folder(folder: Path, keys: Keys) -> Any:
             names_a_type = "model_type" in json.loads(config.read_bytes())
     can_build = names_a_type and importlib.util.find_spec("transformers")
     try:
-        state = _weights.state_in_folder(folder, keys) or {}
+        state = _weights.state_in_folder(folder, keys)
     except PlanError:
         if not can_build:
             raise

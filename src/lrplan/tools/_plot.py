@@ -49,13 +49,9 @@ def plot(
     params = None if model is None else model_of(model, keys)
     runs = []
     for number, source in enumerate(sources, 1):
-        title = (
-            os.fspath(source)
-            if isinstance(source, str | os.PathLike)
-            else f"{'run' if isinstance(source, Run) else 'plan'} {number}"
-        )
+        title = os.fspath(source) if isinstance(source, str | os.PathLike) else f"plan {number}"
         if isinstance(source, Run):
-            runs.append((title, source))
+            runs.append((f"run {number}", source))
         elif is_checkpoint(source):
             saved = runs_in(source)
             for each in keys.all_among(saved, source) or saved:

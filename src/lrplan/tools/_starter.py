@@ -48,11 +48,9 @@ def init(model: Any, *, key: KeyLike = None) -> str:
     lines = [_HEAD, "# The model's parameters:"]
     lines += [f"#   {line}" for line in compact([param.name for param in described.params], 12)]
     if depths:
-        lines += [
-            "",
-            f"# Each of its {max(depths.values())} levels learns more slowly than the one above.",
-        ]
-        lines.append("layer_decay: 0.9" if max(depths.values()) < 30 else "layer_decay: 0.98")
+        levels = max(depths.values())
+        lines += ["", f"# Each of its {levels} levels learns more slowly than the one above."]
+        lines.append("layer_decay: 0.9" if levels < 30 else "layer_decay: 0.98")
     lines += ["", "# For each setting, the first rule that gives it wins.", "rules:"]
     kinds = [kind for kind in _NOT_DECAYED if any(p.kind == kind for p in described.params)]
     if kinds:

@@ -36,8 +36,8 @@ def state_in(path: Path, keys: Keys) -> State:
     return {name: each for file in files for name, each in _state_dict(file, keys).items()}
 
 
-def state_in_folder(folder: Path, keys: Keys) -> State | None:
-    """Files whose names differ only in numbers are one model. None if there are no weights."""
+def state_in_folder(folder: Path, keys: Keys) -> State:
+    """Files whose names differ only in numbers are one model. Empty if there are no weights."""
     series = defaultdict(list)
     for ending in ENDINGS:
         for file in sorted(folder.glob(f"[!.]*{ending}")):
@@ -45,7 +45,7 @@ def state_in_folder(folder: Path, keys: Keys) -> State | None:
         if series:
             break
     if not series:
-        return None
+        return {}
     sizes = {name: sum(file.stat().st_size for file in files) for name, files in series.items()}
     files = series[name := _pick(sizes, folder, keys)]
     if (index := folder / f"{name}.index.json").exists():

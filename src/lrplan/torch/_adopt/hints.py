@@ -80,15 +80,10 @@ def _timms_cycles(timm: Any, base: float, floor: float) -> Iterator[Spec]:
             arc = {"shape": name, **keys, "begin": x[0], "end": x[1]}
             arc |= {} if bend == 1 else {"bend": bend}
             whole = name != "tanh" and bend == 1 and x == [0, 1]
-            yield {
-                name if whole else "arc": (keys if whole else arc) | {"over": ticks[1] - ticks[0]}
-            }
+            called, keys = (name, keys) if whole else ("arc", arc)
+            yield {called: keys | {"over": ticks[1] - ticks[0]}}
             if cycle < 2 < timm.cycle_limit and x == [low, high]:
-                phase = (
-                    name if whole else "arc",
-                    (keys if whole else arc) | {"length": round(length)},
-                )
-                repeats += _repeated(timm, *phase)
+                repeats += _repeated(timm, called, keys | {"length": round(length)})
         begin += length
     yield from repeats
 
@@ -130,11 +125,11 @@ def _chain(script: Script, at: int, values: Trace) -> Iterator[Spec]:
     """Schedulers that each multiply the rate give the product of what each gives alone."""
 
     def links(schedulers: list[Any]) -> list[Any]:
-        chained = [isinstance(each, stock.ChainedScheduler) for each in schedulers]
-        pairs = zip(schedulers, chained, strict=True)
-        return [
-            link for s, is_chain in pairs for link in (links(known.members(s)) if is_chain else [s])
-        ]
+        found = []
+        for each in schedulers:
+            is_chain = isinstance(each, stock.ChainedScheduler)
+            found += links(known.members(each)) if is_chain else [each]
+        return found
 
     factors: list[Any] = []
     scale, count = float(values[0]), len(links(script.schedulers))

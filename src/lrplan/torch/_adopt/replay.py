@@ -43,7 +43,7 @@ class Copies:
                 twin = memo[id(optimizer)] = object.__new__(type(optimizer))
                 vars(twin).update(vars(optimizer), param_groups=groups)
                 self.groups += groups
-                for each in (part for s in schedulers for part in known.with_members(s)):
+                for each in known.with_members(*schedulers):
                     if each.optimizer.param_groups is optimizer.param_groups:
                         memo[id(each.optimizer)] = twin  # it may be a wrapper
             self.schedulers: list[Any] = copy.deepcopy(list(schedulers), memo)
@@ -112,7 +112,7 @@ def _quietly() -> Iterator[None]:
 def _shared(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterator[Any]:
     """What is large and no step changes: the weights, and a model or trainer that one calls."""
     yield from (group["params"] for each in optimizers for group in each.param_groups)
-    for each in (part for scheduler in schedulers for part in known.with_members(scheduler)):
+    for each in known.with_members(*schedulers):
         owners = (getattr(function, "__self__", None) for function in known.functions(each))
         for held in (*owners, *vars(each).values()):
             if isinstance(held, nn.Module) or isinstance(getattr(held, "model", 0), nn.Module):
@@ -121,7 +121,7 @@ def _shared(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Itera
 
 def _scalars(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Iterator[Tensor]:
     """Rates that are tensors. As floats they step faster, and their rounding does not add up."""
-    holders = [vars(each) for scheduler in schedulers for each in known.with_members(scheduler)]
+    holders = [vars(each) for each in known.with_members(*schedulers)]
     for holder in (*holders, *(group for each in optimizers for group in each.param_groups)):
         for value in (value for key, value in holder.items() if key != "params"):
             for part in value if isinstance(value, list | tuple) else [value]:

@@ -20,10 +20,10 @@ def members(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def with_members(scheduler: Any) -> Iterator[Any]:
-    yield scheduler
-    for member in members(scheduler):
-        yield from with_members(member)
+def with_members(*schedulers: Any) -> Iterator[Any]:
+    for scheduler in schedulers:
+        yield scheduler
+        yield from with_members(*members(scheduler))
 
 
 def functions(scheduler: Any) -> list[Any]:
