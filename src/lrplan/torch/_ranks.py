@@ -158,7 +158,7 @@ class RankCheck:
         self._rounds: _Rounds | None = None
         self._told = False
 
-    def after_update(self, controller: Controller, is_stage: bool = False) -> None:
+    def after_update(self, controller: Controller, is_stage: bool) -> None:
         if self._told or not has_several_ranks():
             return
         rounds = self._rounds = self._rounds or _Rounds(

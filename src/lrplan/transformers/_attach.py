@@ -8,7 +8,7 @@ from lrplan._run import TotalLike, Units, interval_of
 from lrplan.torch._checks import check_deepspeed_config
 from lrplan.torch._ranks import edits_of
 from lrplan.transformers._optimizers import Order
-from lrplan.transformers._takeover import Takeover, has_foreign_scheduler, takeover_of
+from lrplan.transformers._takeover import Takeover, has_foreign_scheduler
 
 
 def attach(
@@ -46,7 +46,7 @@ def attach(
             Also if DeepSpeed's config has an optimizer or a scheduler.
     """
     _check_supported(trainer)
-    takeover = takeover_of(trainer)
+    takeover: Takeover | None = vars(trainer).get("_lrplan")
     if takeover:
         has_own = takeover.optimizers.has_own()
     else:

@@ -50,10 +50,10 @@ def load(
         instead["load_fsdp_optimizer"] = lambda *_, **__: load_sharded(
             loader, trainer.model, sharded, "optimizer"
         )
-    naming = loader.naming(functools.partial(_with_names, checkpoint, stock_names))
-    with naming as has_loaded, replaced(transformers.trainer, **instead):
+    loads, with_names = loader.loads, functools.partial(_with_names, checkpoint, stock_names)
+    with replaced(loader, with_names=with_names), replaced(transformers.trainer, **instead):
         stock_load(checkpoint)
-    return has_loaded() or trainer.is_deepspeed_enabled  # its engine has loaded it before
+    return loader.loads > loads or trainer.is_deepspeed_enabled  # its engine has loaded it before
 
 
 def _with_names(

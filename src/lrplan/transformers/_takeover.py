@@ -24,11 +24,6 @@ def has_foreign_scheduler(trainer: Any) -> bool:
     return not is_ours and not trainer._created_lr_scheduler
 
 
-def takeover_of(trainer: Any) -> "Takeover | None":
-    takeover: Takeover | None = vars(trainer).get("_lrplan")
-    return takeover
-
-
 class Takeover(TrainerCallback):  # type: ignore[misc]
     """Replaces methods on the instance: a callback alone comes after the checkpoint is loaded."""
 

@@ -1,7 +1,6 @@
 """What saving and loading remember between calls, and the step that prepares a load."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,21 +20,13 @@ class Checkpointer:
         self._freezer = freezer
         self.primed = False  # with placeholders, since the last real update
         self.placeholder_keys: set[str] = set()  # that the step of zeros added to the groups
+        # Set by a trainer that can name a stock checkpoint's parameters.
         self.with_names: Callable[[Any], Any] | None = None
         self.loads = 0
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self.groups.optimizer
-
-    @contextmanager
-    def naming(self, with_names: Callable[[Any], Any]) -> Iterator[Callable[[], bool]]:
-        """For a trainer that can name a stock checkpoint's parameters. Tells whether one loaded."""
-        loads, self.with_names = self.loads, with_names
-        try:
-            yield lambda: self.loads > loads
-        finally:
-            self.with_names = None
 
     def takes_the_step(self, era: Era, step: int) -> bool:
         """Make placeholders if this is a step of zeros. Before a real one, drop those there are."""
