@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic._internal._model_construction import ModelMetaclass
 
-from lrplan._errors import KeyPath, PlanError, nearest, quote
+from lrplan._errors import PlanError, nearest, quote
 
 MAX_DEPTH = 32
 MAX_NODES = 100_000
@@ -40,19 +40,19 @@ def plain(data: Any) -> Any:
     """Config objects and arrays as dicts, lists and numbers, within the size limits."""
     nodes = 0
 
-    def convert(value: Any, path: KeyPath) -> Any:
+    def convert(value: Any, depth: int) -> Any:
         nonlocal nodes
         nodes += 1
-        check_size(len(path), nodes)
+        check_size(depth, nodes)
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, Mapping):
-            return {str(key): convert(value[key], (*path, str(key))) for key in value}
+            return {str(key): convert(value[key], depth + 1) for key in value}
         if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-            return [convert(item, (*path, index)) for index, item in enumerate(value)]
+            return [convert(item, depth + 1) for item in value]
         return value
 
-    return convert(data, ())
+    return convert(data, 0)
 
 
 def number(value: Any) -> float:

@@ -40,7 +40,7 @@ class Table:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         width = max(min(options.max_width, 100), COLUMN_WIDTH * len(self._columns))
         yield Text(self._title(), style="bold")
-        if len(self._optimizers) == 1 and self.era.optimizer._written():
+        if len(self._optimizers) == 1 and self.era.request.plan.optimizer._written():
             yield from indented(min(self._optimizers), width, "dim")
         if tuned_at := self.era.request.plan.tuned_at:
             yield from indented(f"tuned at {flow(tuned_at)}", width, "dim")

@@ -12,6 +12,8 @@ from lrplan._rates.era import Era
 from lrplan._rates.request import Request
 from lrplan._record import flow
 
+_MOST_GROUPS = 6  # that a warning lists
+
 
 def plan_differences(old: Request, new: Request) -> list[str]:
     before, after = ({**b.plan_keys(), "total": b.total, **b.units.__dict__} for b in (old, new))
@@ -78,7 +80,7 @@ def _described(era: Era, step: int) -> list[tuple[str, str]]:
     ]
 
 
-def report(old: Era, new: Era, most: int = 6) -> str:
+def report(old: Era, new: Era) -> str:
     """The text of the `PlanChanged` warning."""
     assert new.event
     step, mode = new.step, new.event["on_change"]
@@ -86,13 +88,13 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     blend = f", blended over {new.blend[1]:,} updates" if blends else ""
     what = f"the plan changed at update {step:,} (on_change: {mode}{blend})"
     lines = [what if mode else f"the parameters changed at update {step:,}"]
-    lines += _first(new.event["changes"], 2 * most, "changes")
+    lines += _first(new.event["changes"], 2 * _MOST_GROUPS, "changes")
     changes = [
         f"  {summary(names)}: {had} -> {gets}"
         for (had, gets), names in rate_differences(old, new, step).items()
     ]
     if changes:
-        lines += ["rates at the next update:", *_first(changes, most, "groups")]
+        lines += ["rates at the next update:", *_first(changes, _MOST_GROUPS, "groups")]
     else:
         lines.append(
             f"rates at the next update stay, the highest at {max(new.next_rates(step)):.6g}"
@@ -100,7 +102,7 @@ def report(old: Era, new: Era, most: int = 6) -> str:
     return "\n  ".join(line if len(line) <= 300 else f"{line[:297]}..." for line in lines)
 
 
-def adopted(era: Era, step: int, had: Mapping[str, float | None], edit: Edit, most: int = 6) -> str:
+def adopted(era: Era, step: int, had: Mapping[str, float | None], edit: Edit) -> str:
     """The same for a run that began without lrplan, whose parameters had the rates `had`."""
     lines = [f"the plan takes over a run at update {step:,}", *edit.changes]
     had = {renamed(name, edit.rename): rate for name, rate in had.items()}
@@ -115,7 +117,9 @@ def adopted(era: Era, step: int, had: Mapping[str, float | None], edit: Edit, mo
         before = had.get(name)
         changes[f"{'' if before is None else f'{before:.6g} -> '}{rates[index][0]}"].append(name)
     listed = [f"  {summary(names)}: {change}" for change, names in changes.items()]
-    return "\n  ".join([*lines, "rates at the next update:", *_first(listed, most, "groups")])
+    return "\n  ".join(
+        [*lines, "rates at the next update:", *_first(listed, _MOST_GROUPS, "groups")]
+    )
 
 
 def _first(lines: list[str], most: int, what: str) -> list[str]:

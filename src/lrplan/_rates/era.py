@@ -86,11 +86,6 @@ class Era:
             parts = self.groups
         return {part.label: part.names for part in parts if not part.user_frozen}
 
-    @property
-    def optimizer(self) -> Optimizer:
-        """For what all groups share: the stock class, and the moments that a state holds."""
-        return self.request.plan.optimizer
-
     @functools.cached_property
     def optimizers(self) -> dict[int, Optimizer]:
         """Those in use, by each group's `optimizer_number`."""
@@ -122,10 +117,8 @@ class Era:
     def group_of(self, name: str) -> Group:
         return self.groups[self.index_of[name]]
 
-    def frame(self, begin: int, absolute: bool = False) -> Frame:
-        total = self.drawn_to or self.request.total
-        frame = Frame.of_run(self.clock, total, begin)
-        return replace(frame, absolute=True) if absolute else frame
+    def frame(self, begin: int) -> Frame:
+        return Frame.of_run(self.clock, self.drawn_to or self.request.total, begin)
 
     def rate_curve(self, schedule: GroupSchedule) -> Curve:
         settings = schedule.settings
@@ -202,7 +195,7 @@ class Era:
         if phases is None:
             return _ONE
         with within(*path):
-            return fit(phases, self.frame(begin, absolute=path[-1] != "schedule"))
+            return fit(phases, replace(self.frame(begin), absolute=path[-1] != "schedule"))
 
     def unadjusted(self, schedule: GroupSchedule, step: int) -> float:
         """The rate before adjustments, whether or not the parameter is frozen."""

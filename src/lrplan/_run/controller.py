@@ -38,13 +38,13 @@ class Controller:
         self._warned_past: int | None = None
 
     @classmethod
-    def start(cls, request: Request, model: Model, step: int = 0) -> Controller:
+    def start(cls, request: Request, model: Model) -> Controller:
         era = first_era(request, model)
         if (decay := request.plan.layer_decay) and decay.layers:
             with request.plan._located():
                 check_ranges(model.whole(), decay.layers)
         warn_of_idle_settings(era)
-        return cls(Timeline([era], request, step, on_load=request.plan.on_load))
+        return cls(Timeline([era], request, on_load=request.plan.on_load))
 
     @property
     def era(self) -> Era:
