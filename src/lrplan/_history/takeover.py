@@ -13,7 +13,7 @@ from lrplan._rates.checks import check
 from lrplan._rates.era import Era
 from lrplan._rates.groups import GroupSchedule, label_groups
 from lrplan._rates.request import Request
-from lrplan._schedules.clock import Clock, Frame
+from lrplan._schedules.clock import Clock, same_total
 
 
 class Takeover(NamedTuple):
@@ -64,9 +64,8 @@ def take_over(
 
 def _ends_alike(old: Era, new: Era) -> bool:
     """Whether the total is the same length as it was, in whatever unit."""
-    before, after = old.request.total, new.request.total
     with contextlib.suppress(PlanError):  # the old one's unit may have no size any more
-        return before == after or len({Frame.of_run(new.clock, t).end for t in (before, after)}) < 2
+        return same_total(new.clock, old.request.total, new.request.total)
     return False
 
 

@@ -19,7 +19,7 @@ from lrplan._rates.request import Request
 from lrplan._rates.resolve import THE_PLAN, Resolution, Settings, resolve
 from lrplan._rates.scaling import by_batch
 from lrplan._schedules.clock import Clock, Frame, Units
-from lrplan._schedules.curves import Combined, Constant, Curve, Pieces
+from lrplan._schedules.curves import Combined, Constant, Curve, Pieces, distinct
 from lrplan._schedules.formulas import Warmup
 from lrplan._schedules.function import checked_value
 from lrplan._schedules.layout import fit
@@ -257,11 +257,10 @@ class Era:
     def _terms(self) -> _Terms:
         """The distinct curves, each group's place among them and its scale, and when all train."""
         schedules = [group.schedule for group in self.groups]
-        curves = list({id(curve): curve for curve in map(self.rate_curve, schedules)}.values())
-        slot_of = {id(curve): slot for slot, curve in enumerate(curves)}
+        curves, slots = distinct(list(map(self.rate_curve, schedules)))
         return (
             curves,
-            [slot_of[id(self.rate_curve(schedule))] for schedule in schedules],
+            slots,
             [g.peak * g.schedule.continue_scale * g.factor for g in self.groups],
             max(math.inf if s.settings.stop else s.settings.thaw or 0 for s in schedules),
         )

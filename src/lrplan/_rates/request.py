@@ -10,7 +10,7 @@ from lrplan._errors import PlanError, within
 from lrplan._parameters.param import Model
 from lrplan._plan.plan import Plan, PlanSource, PlanWithoutLr, load, load_with
 from lrplan._record import plain
-from lrplan._schedules.clock import Clock, Frame, Units
+from lrplan._schedules.clock import Clock, Units, same_total
 from lrplan._schedules.lengths import Span, parse_total, without_lengths
 
 TotalLike = int | float | str | None
@@ -33,17 +33,13 @@ class Request:
             return cls(plan, plan.total, units)
         with within("total"):
             span = parse_total(plain(total))
-        if plan.total is not None:
-            clock = Clock(((0, units),))
-            with plan._located():
-                if span != plan.total and (
-                    Frame.of_run(clock, span).end != Frame.of_run(clock, plan.total).end
-                ):
-                    raise PlanError(
-                        f"is {plan.total} in the plan, but {span} was passed",
-                        "Give it once, or make the two agree.",
-                        ("total",),
-                    )
+        with plan._located():
+            if plan.total is not None and not same_total(Clock(((0, units),)), span, plan.total):
+                raise PlanError(
+                    f"is {plan.total} in the plan, but {span} was passed",
+                    "Give it once, or make the two agree.",
+                    ("total",),
+                )
         return cls(plan, plan.total or span, units, total)
 
     def updated(self, source: PlanSource | None, total: TotalLike, units: Units) -> Request:
@@ -80,9 +76,7 @@ class Request:
         """Whether it has no other total than this one, in whatever unit."""
         clock = Clock(((0, self.units),))
         with contextlib.suppress(PlanError):
-            return self.total in (None, total) or (
-                Frame.of_run(clock, self.total).end == Frame.of_run(clock, total).end
-            )
+            return self.total is None or same_total(clock, self.total, total)
         return False
 
     def plan_keys(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lrplan._rates.era import Era
-from lrplan._schedules.curves import Constant, Curve
+from lrplan._schedules.curves import Constant, Curve, distinct
 from lrplan._schedules.function import evaluate
 from lrplan._schedules.maths import Number, math_for
 
@@ -22,12 +22,9 @@ def rows_at(era: Era, names: Sequence[str], step: Number) -> Rows:
     schedules = [era.group_of(name).schedule for name in names]
 
     def column(curves: list[Curve]) -> Number:
-        distinct = list({id(curve): curve for curve in curves}.values())
-        values = [evaluate(curve, step) for curve in distinct]
-        if len(values) == 1:
-            return values[0]
-        slots = {id(curve): slot for slot, curve in enumerate(distinct)}
-        return array(values).reshape(-1)[array([slots[id(curve)] for curve in curves])]
+        different, slots = distinct(curves)
+        values = [evaluate(curve, step) for curve in different]
+        return values[0] if len(values) == 1 else array(values).reshape(-1)[array(slots)]
 
     rates = xp.float([schedule.settings.peak * schedule.continue_scale for schedule in schedules])
     rates *= column(list(map(era.rate_curve, schedules)))

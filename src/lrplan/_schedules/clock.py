@@ -216,4 +216,9 @@ class Frame:
         return self.clock.step_at(unit, self.clock.consumed(unit, step) - amount)
 
 
+def same_total(clock: Clock, one: Span | None, other: Span | None) -> bool:
+    """Whether two totals are the same length, in whatever units."""
+    return one == other or Frame.of_run(clock, one).end == Frame.of_run(clock, other).end
+
+
 GIVE_TOTAL = "Add `total` to the plan, or pass total=... (on the command line, --total)."

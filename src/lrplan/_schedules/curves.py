@@ -6,7 +6,7 @@ import heapq
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lrplan._schedules.maths import SCALAR, Math, Number
@@ -162,6 +162,13 @@ class Periodic(Curve):
             yield begin
             inner = itertools.takewhile(self.period.__gt__, self.curve.corners())
             yield from (begin + corner for corner in inner)
+
+
+def distinct(curves: Sequence[Curve]) -> tuple[list[Curve], list[int]]:
+    """Each object once, so that it is evaluated once, and the place of each curve among those."""
+    by_id = {id(curve): curve for curve in curves}
+    slots = {key: slot for slot, key in enumerate(by_id)}
+    return list(by_id.values()), [slots[id(curve)] for curve in curves]
 
 
 def scaled(curve: Curve, factor: float) -> Curve:
