@@ -54,6 +54,13 @@ class PlanChanged(UserWarning):
     """
 
 
+def in_any_run(reason: str, fix: str, path: KeyPath = ()) -> PlanError:
+    """A mistake that no total and no units could mend."""
+    mistake = PlanError(reason, fix, path)
+    mistake._in_any_run = True
+    return mistake
+
+
 @contextmanager
 def within(*keys: str | int) -> Iterator[None]:
     """Say under which keys of the plan a mistake raised inside lies."""

@@ -26,11 +26,11 @@ class Optimizer(Record):
 
     def _check(self) -> None:
         for key in ("momentum", "beta1"):
-            with within(key):
-                value = getattr(self, key, 0.0)
-                if isinstance(value, Phases):
-                    check_shape(value, absolute=True)
-                else:
+            value = getattr(self, key, 0.0)
+            if isinstance(value, Phases):
+                check_shape(key, value)
+            else:
+                with within(key):
                     check_momentum(value)
 
     def _spelled(self) -> Any:

@@ -166,9 +166,7 @@ class Plan(PlainPickle):
 
     def _check(self) -> None:
         for key in ("lr", "weight_decay", "schedule"):
-            if isinstance(phases := getattr(self, key), Phases):
-                with within(key):
-                    check_shape(phases, absolute=key != "schedule")
+            check_shape(key, getattr(self, key))
         self._check_peak(self.schedule, self.lr)
         with within("optimizer"):
             self.optimizer._over(self.optimizer)

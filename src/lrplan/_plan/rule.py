@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from lrplan._errors import PlanError, nearest, quote, within
+from lrplan._errors import PlanError, nearest, quote
 from lrplan._parameters.param import KINDS
 from lrplan._parameters.patterns import Patterns
 from lrplan._parameters.roles import ROLES
@@ -14,7 +14,7 @@ from lrplan._plan.options import TrustSpec
 from lrplan._record import ONE_OR_MORE, NonNegative, ParsedBy, PlainPickle
 from lrplan._schedules.layout import check_shape
 from lrplan._schedules.lengths import Length
-from lrplan._schedules.phase import Amount, PhaseList, Phases
+from lrplan._schedules.phase import Amount, PhaseList
 
 SELECTORS = ("match", "regex", "kind", "depth", "role", "exclude")
 # Each setting is settled by the first rule that sets one of its keys.
@@ -168,10 +168,8 @@ class Rule(PlainPickle):
         if not self._settings() and not self.name:
             settings = ", ".join(key for keys in SETTINGS.values() for key in keys)
             raise PlanError("sets nothing", f"Give it one of: {settings}. Is a dash too many?")
-        for key, absolute in (("schedule", False), ("weight_decay", True)):
-            if isinstance(phases := getattr(self, key), Phases):
-                with within(key):
-                    check_shape(phases, absolute)
+        for key in ("schedule", "weight_decay"):
+            check_shape(key, getattr(self, key))
 
     def _settings(self) -> dict[str, tuple[str, Any]]:
         """For each setting that it has, the key and the value."""

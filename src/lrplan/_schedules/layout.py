@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 
-from lrplan._errors import PlanError, within
+from lrplan._errors import PlanError, in_any_run, within
 from lrplan._schedules.clock import GIVE_TOTAL, Clock, Frame, Units
 from lrplan._schedules.curves import Constant, Curve, Pieces
 from lrplan._schedules.lengths import UPDATES, Span
@@ -36,12 +36,15 @@ def fit(phases: Phases, frame: Frame, level: float | None = None) -> Curve:
     return curves[0] if len(curves) == 1 else Pieces(tuple(begins[1:]), tuple(curves))
 
 
-def check_shape(phases: Phases, absolute: bool) -> None:
-    """Report now the mistakes that no total and no units could mend."""
+def check_shape(key: str, value: object) -> None:
+    """If a key holds a schedule, report now the mistakes that no total and no units could mend."""
+    if not isinstance(value, Phases):
+        return
     units = Units(updates_per_epoch=1, samples_per_update=1, tokens_per_update=1)
     frame = Frame.of_run(Clock(((0, units),)), Span(Fraction(10**18)))
     try:
-        fit(phases, replace(frame, absolute=absolute))
+        with within(key):
+            fit(value, replace(frame, absolute=key != "schedule"))
     except PlanError as mistake:
         if mistake._in_any_run:
             raise
@@ -58,12 +61,10 @@ def _level_after(skipped: Phases, frame: Frame) -> float:
 def lay_out(phases: Phases, frame: Frame) -> list[int | None]:
     """Where each phase begins, and last where they end: None if they never do."""
     if next(frame.layouts) > MAX_LAYOUTS:
-        mistake = PlanError(
+        raise in_any_run(
             f"needs more than the limit of {MAX_LAYOUTS:,} cycles and parts to be laid out",
             "Nest fewer repeats, or give them lengths.",
         )
-        mistake._in_any_run = True
-        raise mistake
     spans: list[Span | None] = []
     for index, phase in enumerate(phases):
         with _inside(phases, index):
@@ -110,12 +111,10 @@ def _end_of(phase: Phase, span: Span, begin: int, frame: Frame) -> int:
 def _check_open_ended(phases: Phases, open_ended: list[int], frame: Frame) -> None:
     if len(open_ended) > 1:
         other = phases[open_ended[0]]._name
-        mistake = PlanError(
+        raise in_any_run(
             f"has no length, and neither has {other}",
             "Only one phase can take what is left of total. Give the others a length.",
         )
-        mistake._in_any_run = True
-        raise mistake
     if frame.end is None:
         raise PlanError(
             "has no length, and there is no total for it to fill",

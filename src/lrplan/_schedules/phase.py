@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict
 
-from lrplan._errors import PlanError, nearest, quote, within
+from lrplan._errors import PlanError, in_any_run, nearest, quote, within
 from lrplan._record import NonNegative, ParsedBy, Record, allow_weights_only, number, spell
 from lrplan._schedules.clock import Frame
 from lrplan._schedules.curves import Curve
@@ -174,14 +174,12 @@ class Schedule(Formula):
 
 
 def missing_level(key: str) -> PlanError:
-    mistake = PlanError(
+    return in_any_run(
         "is missing",
         f"Values here are absolute, so none defaults to 1: give `{key}`. For a curve that "
         "multiplies the rate, write a number as `lr` and the curve as `schedule`.",
         (key,),
     )
-    mistake._in_any_run = True
-    return mistake
 
 
 @dataclass(frozen=True)
