@@ -232,11 +232,10 @@ def gather(
     met: dict[int, tuple[Any, dict[str, str]]] = {}
     for name, tensor, kind in found:
         met.setdefault(id(tensor), (tensor, {}))[1][name] = kind
-    params = []
+    params, tensors = [], {}
     for tensor, kinds in met.values():
         name, *aliases = kinds
         kind = "embedding" if "embedding" in kinds.values() else kinds[name]
         params.append(Param(name, tensor.shape, kind, aliases, is_frozen(tensor)))
-    return tuple(params), {
-        p.name: tensor for p, (tensor, _) in zip(params, met.values(), strict=True)
-    }
+        tensors[name] = tensor
+    return tuple(params), tensors

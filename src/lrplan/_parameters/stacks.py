@@ -14,7 +14,7 @@ _SIDE_BY_SIDE = {"expert", "experts", "heads", "branch", "branches", "adapters"}
 
 
 def find_stacks(root: Node) -> list[Stack]:
-    found = list(_search(root, _stack_of_modules))
+    found = _search(root, _stack_of_modules)
     # A head may repeat a layer too, but it follows the model's stack.
     return _outside_heads(found) or _outside_heads(_search(root, _stack_of_layers)) or found
 

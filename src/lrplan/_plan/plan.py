@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
 from fractions import Fraction
 from pathlib import Path
@@ -209,11 +209,9 @@ class Plan(PlainPickle):
         schedules = (self.schedule, *(rule.schedule for rule in self.rules))
         return isinstance(self.lr, Phases) or any(r != 1 for s in schedules for r in base_rates(s))
 
-    @contextmanager
-    def _located(self) -> Iterator[None]:
+    def _located(self) -> AbstractContextManager[None]:
         """Add the file and line to mistakes that show only once the plan meets a model."""
-        with self._file.locating() if self._file else within():
-            yield
+        return self._file.locating() if self._file else nullcontext()
 
 
 class PlanWithoutLr(Plan):

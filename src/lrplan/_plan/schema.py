@@ -25,10 +25,7 @@ class _Generator(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
 
     def float_schema(self, schema: Any) -> Any:
-        # Editors that read YAML 1.1 take 1e-3 for text.
-        return {
-            "anyOf": [super().float_schema(schema), {"type": "string", "pattern": _NUMBER + "$"}]
-        }
+        return _or_as_text(super().float_schema(schema))
 
     def tuple_schema(self, schema: Any) -> Any:
         listed = super().tuple_schema(schema)
@@ -36,6 +33,11 @@ class _Generator(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def _or_as_text(number: Any, unit: str = "") -> dict[str, Any]:
+    # Editors that read YAML 1.1 take 1e-3 for text.
+    return {"anyOf": [number, {"type": "string", "pattern": f"{_NUMBER}{unit}$"}]}
 
 
 def _ref(name: str) -> dict[str, str]:
@@ -95,15 +97,11 @@ def schema() -> dict[str, Any]:
     plan = describe(Plan)
     for record in (Rule, Thaw, Trust, LayerDecay, Plateau, OnLoad, TunedAt):
         definitions[record.__name__] = describe(record)
-    length = _NUMBER + "(%|(update|step|epoch|sample|token)s?)?$"
+    unit = "(%|(update|step|epoch|sample|token)s?)?"
     phases = {"type": "array", "items": _ref("phase"), "minItems": 1}
-    number = {
-        "anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _NUMBER + "$"}]
-    }
+    number = _or_as_text({"type": "number", "minimum": 0})
     shared = {
-        "length": {
-            "anyOf": [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": length}]
-        },
+        "length": _or_as_text({"type": "integer", "minimum": 0}, unit),
         "phase": {"anyOf": named(PHASES, _ref("length"))},
         "schedule": {"anyOf": [_ref("phase"), phases]},
         "amount": {"anyOf": [number, _ref("schedule")]},
