@@ -2,7 +2,6 @@
 
 from lrplan._display.applied import resolutions
 from lrplan._errors import PlanError, printable, quote, some
-from lrplan._parameters.patterns import parse_pattern
 from lrplan._rates.era import Era
 from lrplan._rates.resolve import THE_PLAN
 from lrplan._record import flow
@@ -10,26 +9,26 @@ from lrplan._schedules.function import checked_value
 
 
 def explain(era: Era, step: int, name: str) -> str:
-    names = era.selected((name if name in era.model.by_name else parse_pattern(name),))
+    names = era.selected((name,))
     if len(names) > 1:
         raise PlanError(f"{quote(name)} selects {some(sorted(names))}", "Name one parameter.")
     param = era.model.by_name[names.pop()]
-    index = era.index_of[param.name]
+    plan, index = era.request.plan, era.index_of[param.name]
+    group = era.groups[index]
     tied = f", tied to {some(param.aliases)}" if param.aliases else ""
     head = f"{param.name}: {param.kind} {list(param.shape)}{tied}"
     if param.frozen:
         return f"{printable(head)}\n  frozen before the plan was bound, and stays so"
-    rows = [("group", era.groups[index].label), *_factors(era, param.name, step)]
+    rows = [("group", group.label), *_factors(era, param.name, step)]
     rows.append(("rate", f"{era.rate(index, step):.6g} at update {step:,}"))
     rows.append(
         ("decay", f"{era.decay(index, step):.6g} {_source(era, param.name, 'weight_decay')}")
     )
-    plan, group = era.request.plan, era.groups[index]
     if any(rule.optimizer for rule in plan.rules) or plan.optimizer.name == "muon":
         rows.append(
             ("optimizer", f"{flow(group.optimizer)} {_source(era, param.name, 'optimizer')}")
         )
-    if trust := era.groups[index].trust:
+    if trust := group.trust:
         rows.append(("trust", f"{flow(trust._asdict())} {_source(era, param.name, 'trust')}"))
     return "\n".join(map(printable, [head, *(f"  {key:<12}{text}" for key, text in rows)]))
 
@@ -61,17 +60,10 @@ def _factors(era: Era, name: str, step: int) -> list[tuple[str, str]]:
         notes |= dict.fromkeys(("width", "batch"), f", from tuned_at: {flow(tuned_at)}")
     rows += [(key, f"x {value:.6g}{notes[key]}") for key, value in factors.items()]
     if group.ever_trains:
-        shared = plan.schedule if isinstance(plan.lr, float) else plan.lr
-        phases = (
-            shared
-            if settings.schedule_rule == THE_PLAN
-            else plan.rules[settings.schedule_rule].schedule
-        )
-        owner = (
-            "the plan"
-            if settings.schedule_rule == THE_PLAN
-            else f"rule {settings.schedule_rule + 1}"
-        )
+        if (rule := settings.schedule_rule) == THE_PLAN:
+            owner, phases = "the plan", plan.schedule if isinstance(plan.lr, float) else plan.lr
+        else:
+            owner, phases = f"rule {rule + 1}", plan.rules[rule].schedule
         value = checked_value(era.phases_curve(schedule), step)
         rows.append(("schedule", f"x {value:.6g} from {owner}: {flow(phases or 'constant')}"))
     if settings.warms_up and settings.thaw is not None and not group.frozen(step):

@@ -112,9 +112,7 @@ class Table:
             elif position == _ENDS:
                 yield Text(f"... {len(block) - 2 * _ENDS:,} groups between ...", style="dim")
         names = [name for index in sorted(block) for name in self.era.groups[index].names]
-        for line in compact(names, 8 if len(block) > 1 else 4):
-            yield from indented(line, width, "cyan")
-        for line in self._ties(names):
+        for line in (*compact(names, 8 if len(block) > 1 else 4), *self._ties(names)):
             yield from indented(line, width, "cyan")
         group = self.era.groups[block[0]]
         if len(self._optimizers) > 1 and not group.user_frozen:
@@ -157,11 +155,7 @@ class Table:
             deciders[setting].add(rule + 1)
         reasons = []
         for setting, rules in deciders.items():
-            what = (
-                "trained"
-                if setting == "frozen" and group.ever_trains and not group.frozen(0)
-                else setting
-            )
+            what = "trained" if setting == "frozen" and not group.frozen(0) else setting
             partly = (
                 ""
                 if all(setting in dict(resolution.winners) for resolution in distinct)
