@@ -85,7 +85,7 @@ def growth():
     """Layer decay gives each ten parameters a group, so the groups grow with them."""
     gc.collect()
     gc.freeze()  # or one sweep over the frameworks' modules would land on the larger case alone
-    print("\nTen times as many (at most 12x is wanted)")
+    print("\nTen times as many")
     for title, sizes in {
         "100 -> 1,000 changes": ((100, 20), (1000, 20)),
         "500 -> 5,000 parameters": ((3, 500), (3, 5000)),
