@@ -207,3 +207,21 @@ def test_another_systems_file_is_named_by_its_ending():
 def test_one_stray_key_in_a_plan_is_only_an_unknown_key():
     with refused("warmup_ratio", "unknown key"):
         load({"lr": 1, "warmup_ratio": 0.1})
+
+
+@pytest.mark.parametrize("keys", [{}, {"trust": False}, {"trust": True}])
+def test_removing_an_option_does_not_switch_its_feature_on(keys):
+    keys = {"lr": 0.1, "optimizer": "sgd", **keys}
+    assert load(keys, ["trust.max=null", "plateau.cooldown=null"]) == load(keys)
+
+
+@pytest.mark.parametrize(
+    ("own", "others"), [("muon", []), ("adamw", [{"role": "hidden", "optimizer": "muon"}])]
+)
+def test_an_option_for_a_rule_must_name_its_optimizer_among_several(own, others):
+    keys = {"lr": 1, "optimizer": own, "rules": [{"kind": "embedding", "lr_mult": 2}, *others]}
+    with refused("names no optimizer", "optimizer.adamw.eps"):
+        load(keys, ["rules.embedding.optimizer.eps=1e-10"])
+    named = load(keys, ["rules.embedding.optimizer.adamw.eps=1e-10"])
+    alone = load({"lr": 1, "rules": keys["rules"][:1]}, ["rules.embedding.optimizer.eps=1e-10"])
+    assert named.rules[0] == alone.rules[0]

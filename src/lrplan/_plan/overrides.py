@@ -69,11 +69,23 @@ def applied(keys: dict[str, Any], overrides: Iterable[Override]) -> dict[str, An
         try:
             if not all(segments := path.split(".")):
                 raise PlanError("is not a path", _FORM)
-            keys = _Setter(value, keys.get("optimizer") or "adamw").in_keys(keys, segments)
+            keys = _Setter(value, _implied(keys, segments[0])).in_keys(keys, segments)
         except PlanError as mistake:
             mistake._place = f"override {quote(path)}"
             raise
     return keys
+
+
+def _implied(keys: dict[str, Any], key: str) -> Any:
+    """The optimizer that an option under `key` is for, if none is named and that is clear."""
+    own = keys.get("optimizer") or "adamw"
+    if key != "rules":
+        return own
+    others = (
+        rule.get("optimizer") for rule in _listed(keys.get("rules")) if isinstance(rule, dict)
+    )
+    names = {_named(each)[0].lower() for each in (own, *others) if each}
+    return own if len(names) == 1 and names != {"muon"} else None
 
 
 class _Setter:
@@ -99,6 +111,8 @@ class _Setter:
         if key in _SHORT_FOR and not isinstance(old, dict | None):
             old = {_SHORT_FOR[key]: old}
         elif key in ("trust", "plateau") and not isinstance(old, dict):
+            if self._value is None:  # an empty mapping would switch it on
+                return old
             old = None
         elif key == "rename":  # its keys are names, with dots
             path = [".".join(path)]
@@ -142,12 +156,16 @@ class _Setter:
         return {name: self.in_keys(arguments, path if rest is None else rest or ["length"])}
 
     def _in_optimizer(self, optimizer: Any, path: list[str]) -> Any:
-        name, options = _named(optimizer) if optimizer else (_named(self._optimizer)[0], None)
+        name, options = _named(optimizer) if optimizer else ("", None)
         if path[0].lower() in OPTIMIZERS:
             if optimizer and _after(name, path) is None:
                 fix = f"To change it, set optimizer={path[0]} first."
                 raise PlanError(f"the optimizer is {name}", fix)
             name, *path = path
+        elif not (optimizer or self._optimizer):
+            fix = f"Name the one that is meant, as in optimizer.adamw.{path[0]}."
+            raise PlanError("the rule names no optimizer, and the plan has several", fix)
+        name = name or _named(self._optimizer)[0]
         return {name: self.in_keys(options, path) if path else self._value}
 
 
