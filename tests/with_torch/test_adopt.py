@@ -230,6 +230,34 @@ def test_muon_beside_adamw(model):
     assert rule["optimizer"] == {"muon": {"momentum": 0.9, "scale": "original"}}
 
 
+class Conv1D(nn.Module):
+    """As GPT-2's, it keeps its inputs first."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon came with torch 2.9")
+def test_torchs_muon_alone_over_layers_that_keep_their_inputs_first():
+    torch.manual_seed(0)
+    blocks = [nn.ModuleDict({"up": Conv1D(4, 16), "down": Conv1D(16, 4)}) for _ in range(2)]
+    model = nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
+    twin, start = copy.deepcopy(model), copy.deepcopy(model)
+    muon = torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], 0.1, 0)
+    plan = plan_of(muon, model)
+    rules = plan.to_dict()["rules"]
+    del rules[-1]["optimizer"]["muon"]["input_axes"]
+    assert "input_axes" in compare(muon, model, plan.replace(rules=rules))
+    for net, optimizer in ((model, muon), (twin, lrplan.torch.optimizer(twin, plan))):
+        for param, was in zip(net.parameters(), start.parameters(), strict=True):
+            param.grad = was.detach().clone()
+        optimizer.step()
+    for theirs, ours, was in zip(*(net.parameters() for net in (model, twin, start)), strict=True):
+        assert (ours - was).norm().item() == close((theirs - was).norm().item(), rel=0.05)
+
+
 def test_a_scheduler_of_the_users_may_write_the_weight_decay(model):
     class Dino:
         def __init__(self, optimizer):

@@ -57,7 +57,7 @@ def difference(
             sides[script.group_of.get(param.name), era.index_of[param.name]].append(param.name)
     judge, found = _Judge(script, era, traces, updates), []
     for (at, index), names in sides.items():
-        if first := min(judge.partings(at, index), key=lambda each: each[0], default=None):
+        if first := min(judge.partings(at, index, names), key=lambda each: each[0], default=None):
             found += [Parting(first[0], name, first[1]) for name in names]
     if not found:
         return plateau_difference(script, era.request.plan)
@@ -86,7 +86,7 @@ class _Judge:
 
         self._options = dict(zip(cells, record(options_at, updates * bool(cells)), strict=True))
 
-    def partings(self, at: int | None, index: int) -> Iterator[tuple[int, str]]:
+    def partings(self, at: int | None, index: int, names: list[str]) -> Iterator[tuple[int, str]]:
         """For the script's group and the plan's: each update at which they part, and how."""
         group, script = self._era.groups[index], self._script
         if at is None:
@@ -111,6 +111,8 @@ class _Judge:
             )
             return
         ours: dict[str, Any] = vars(group.optimizer)
+        if any(script.scales_otherwise(each, ours.get("input_axes")) for each in names):
+            yield 0, "is scaled as torch's Muon does only with `input_axes: [-1]` in the plan"
         for key, value in script.options(at, theirs).items():
             is_kept = script.needs_attach and key not in group.optimizer.model_fields_set
             if isinstance(value, np.ndarray):

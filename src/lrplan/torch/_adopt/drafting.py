@@ -97,8 +97,10 @@ class Draft:
         if script.needs_attach:
             return None, []
         values = {}
+        transposed = {at for name, at in script.group_of.items() if script.scales_otherwise(name)}
         for at in self._examples:
             options = script.options(at, self._traces[at])
+            options |= {"input_axes": [-1]} if at in transposed else {}
             numbers = [key for key, value in options.items() if isinstance(value, np.ndarray)]
             values[at] = script.names[at], options | {key: self._amount(at, key) for key in numbers}
 
@@ -110,8 +112,16 @@ class Draft:
         # As a plan's own optimizer, Muon would choose its matrices itself.
         others = {at: value for at, value in values.items() if value[0] != "muon"}
         usual: Any = self._usual(others) if others else ("adamw", {})
-        rules = self._exceptions(values, usual, lambda own: {"optimizer": spelled(own, usual)})
-        return spelled(usual), rules
+        keys = {at: {"optimizer": spelled(v, usual)} for at, v in values.items() if v != usual}
+        # Muon refuses a vector even if the plan freezes it, so no rule may take more than it must.
+        kept = (
+            [p.name for p in script.model.params if not p.frozen]
+            if len(others) < len(values)
+            else script.group_of
+        )
+        return spelled(usual), self._rules.setting(
+            {name: {} for name in kept} | self._by_name(keys)
+        )
 
     def _amount(self, at: int, key: str) -> Any:
         trace = self._traces[at][key]

@@ -138,12 +138,12 @@ def _chain(script: Script, at: int, values: Trace) -> Iterator[Spec]:
         alone = copies.traces(len(values), links(copies.schedulers)[place])[at]["lr"]
         if len(alone) > 1 and alone[0]:
             scale *= float(alone.max() / alone[0])
-            factors.append(factor_of(alone / alone.max(), trusted=True))
+            factors.append(_factor_of(alone / alone.max(), trusted=True))
     if len(factors) > 1:
         yield {"product": {"of": factors + ([] if math.isclose(scale, 1) else [scale])}}
 
 
-def factor_of(values: Trace, trusted: bool) -> Any:
+def _factor_of(values: Trace, trusted: bool) -> Any:
     phases = open_ended(tidied(fit(values, trusted=trusted), 1.0), fills=False)
     return phases if phases[1:] else phases[0]
 
@@ -156,5 +156,5 @@ def under_a_warmup(values: Trace) -> Iterator[Spec]:
         rest = np.divide(values, rise, out=np.ones(len(values)), where=rise > 0)
         warmup = {"linear": {"length": length, "start": 0.0, "to": 1.0}}
         with contextlib.suppress(Unmatched):
-            decay = factor_of(rest, trusted=False)
+            decay = _factor_of(rest, trusted=False)
             yield {"product": {"of": [{"warmup": {"length": length}} if ahead else warmup, decay]}}

@@ -14,14 +14,15 @@ from lrplan._plan.optimizers import OPTIMIZERS
 from lrplan._run import Units
 from lrplan._schedules.clock import Clock
 from lrplan._schedules.lengths import UPDATES, parse_total
+from lrplan._updates.muon import COEFFICIENTS
 from lrplan.torch._adopt import schedulers as known
 from lrplan.torch._adopt.replay import Copies, check_can_replay
 from lrplan.torch._adopt.traces import Trace
+from lrplan.torch._muon.layouts import layout_for, layouts_of
 from lrplan.torch._options import ParamGroup, plan_name, read_options, without_hooks
 from lrplan.torch._params.names import NamedModel, describe, entries_of, parts_of
 
 _NO_OPTIONS = ("lr", "weight_decay")
-_MUONS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _MUONS_SCALES = {None: "original", "original": "original", "match_rms_adamw": "adamw"}
 
 
@@ -57,7 +58,7 @@ class Script:
         self.owners = [each for each in self.optimizers for _ in each.param_groups]
         self.groups = [group for each in self.optimizers for group in each.param_groups]
         entries = entries_of(parts_of(model))
-        self.model = describe(entries)
+        self.model, self._layouts = describe(entries), layouts_of(entries)
         self.group_of = self._homes({id(entry.tensor): name for name, entry in entries.items()})
 
     def _unit(self, interval: str | None) -> str:
@@ -148,6 +149,13 @@ class Script:
         fields = OPTIMIZERS[name].model_fields if (name := self.names[at]) else options
         return {key: options[key] for key in fields if key in options and key not in _NO_OPTIONS}
 
+    def scales_otherwise(self, name: str, input_axes: Sequence[int] | None = None) -> bool:
+        """Whether a plan's Muon would. Torch's takes the rows for the outputs, in any layer."""
+        at, shape = self.group_of[name], self.model.by_name[name].shape
+        if self.names[at] != "muon" or _MUONS_SCALES[self.groups[at]["adjust_lr_fn"]] == "adamw":
+            return False
+        return layout_for(name, shape, input_axes, self._layouts).sizes(shape) != shape
+
     def plateau(self) -> Any:
         found: Sequence[Any] = list(filter(None, map(known.plateau_in, self.schedulers)))
         if found and (len(self.schedulers) > 1 or len(self.optimizers) > 1):
@@ -164,6 +172,6 @@ def _name_of(optimizer: Optimizer, group: ParamGroup) -> str | None:
     if steps[0] is not steps[1] or group.get("maximize") or group.get("centered"):
         return None
     if stock is getattr(torch.optim, "Muon", 0):
-        is_ours = tuple(group["ns_coefficients"]) == _MUONS_COEFFICIENTS
+        is_ours = tuple(group["ns_coefficients"]) == COEFFICIENTS
         return "muon" if is_ours and group["adjust_lr_fn"] in _MUONS_SCALES else None
     return plan_name(kind, group)
