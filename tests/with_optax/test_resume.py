@@ -253,6 +253,14 @@ def test_a_leaf_keeps_its_moments_when_it_is_declared_stacked():
         assert (moves(new, state, params)[1], state.count.min()) == ([1.5, 1.5], 1)
 
 
+def test_a_leaf_that_is_reset_as_it_is_declared_stacked_starts_afresh():
+    params, whole = {"blocks": {"w": jnp.ones((2, 1))}}, optimizer(MOMENTUM)
+    layered = optimizer(MOMENTUM.replace(on_load={"reset": ["blocks"]}), stacked="blocks")
+    with one_warning("fresh"):
+        state = resume(layered, moves(whole, whole.init(params), params)[0], params)
+    assert (moves(layered, state, params)[1], state.count.max()) == ([1, 1], 0)
+
+
 def test_moments_that_were_saved_in_half_precision_go_on_in_float32():
     """Under a steady gradient Adam's step is the rate, unless its mean of squares stalls."""
     tx, params = optimizer({"lr": 1}), {"w": jnp.ones(1, jnp.bfloat16)}

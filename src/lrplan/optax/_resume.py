@@ -206,6 +206,8 @@ def _filled(blank: PlanState, first: Era, arrival: _Arrival) -> PlanState:
         return moment_names(era.group_of(row).optimizer)
 
     def fits(row: str, name: str) -> bool:
+        if name in timeline.edit.reset:
+            return False
         if past is None:
             return _takes(first.group_of(name).optimizer, arrival.moments)
         return past.algorithm_of(row) == first.algorithm_of(name)
