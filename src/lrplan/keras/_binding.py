@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from lrplan._checkpoints import fingerprint, packed
 from lrplan._errors import PlanError, warn
@@ -16,12 +15,8 @@ from lrplan._updates.axes import Axes
 from lrplan.keras import _checkpoint
 from lrplan.keras._axes import muon_axes
 from lrplan.keras._monitor import Meter
-from lrplan.keras._statistics import hold_statistics, is_compiled
-
-
-def is_traced() -> bool:
-    """Whether variables stand for a step's arguments here, rather than hold values."""
-    return bool(in_stateless_scope()) or is_compiled()
+from lrplan.keras._statistics import hold_statistics
+from lrplan.keras._tracing import is_traced
 
 
 class KerasBinding(Binding):

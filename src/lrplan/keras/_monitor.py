@@ -8,7 +8,7 @@ from keras import ops
 from lrplan._run import Controller, Sums
 from lrplan._updates import figures
 from lrplan.keras._arrays import arrays, widened
-from lrplan.keras._statistics import is_compiled
+from lrplan.keras._tracing import is_compiled
 
 
 def sums_of(variable: Any, grad: Any, after: Any, trains: Any) -> list[Any]:

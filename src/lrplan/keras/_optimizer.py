@@ -19,9 +19,9 @@ from lrplan._updates import interrupts, rules
 from lrplan._updates.axes import Axes
 from lrplan.keras import _checkpoint, _rate
 from lrplan.keras._arrays import arrays, wide_type, widened
-from lrplan.keras._binding import KerasBinding, is_traced
+from lrplan.keras._binding import KerasBinding
 from lrplan.keras._monitor import sums_of
-from lrplan.keras._statistics import is_compiled
+from lrplan.keras._tracing import is_compiled, is_traced
 
 KERAS_OPTIONS = (
     "clipnorm",

@@ -12,6 +12,7 @@ from keras import ops
 
 from lrplan._errors import PlanError, some
 from lrplan._rates.traced import rows_at
+from lrplan.keras._tracing import is_compiled
 
 _STEP: list[Any] = []  # the count of updates, while a training step on JAX runs or is traced
 
@@ -96,11 +97,3 @@ def _call(
     if turns and not era.holds_statistics(names, int(binding.optimizer._step.numpy())):  # noqa: SLF001
         return stock(*inputs, **keys)
     return stock(*bound.args, **bound.kwargs)
-
-
-def is_compiled() -> bool:
-    if keras.backend.backend() != "jax":
-        return False
-    import jax
-
-    return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
