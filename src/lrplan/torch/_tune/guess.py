@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lrplan._run import Era
 from lrplan.torch._tune.patterns import template
 from lrplan.torch._tune.strides import fan_in, is_normalised, stride
-from lrplan.torch._tune.survey import Facts, Survey
+from lrplan.torch._tune.survey import BODY, Facts, Survey
 
 # These are for a run whose schedule, squared, sums to _LENGTH. Longer runs get less.
 _LENGTH = 50
@@ -19,7 +19,6 @@ _HEAD = 3  # over its number of inputs
 _TABLES = 4  # a new table's least size, over the typical matrix's
 _ZEROS = 0.5  # the size of a matrix of zeros, times the root of its number of inputs
 _MOST_PARTS = 20
-_BODY = ("matrices", "zeros")
 
 
 class Part(NamedTuple):
@@ -45,7 +44,7 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     steps = {n: ratios.get(n, 1.0) * era.group_of(n).peak * strides[n] for n in facts}
 
     # The rate may be high beside the weights, or high beside the loss, but not both.
-    body = _those(facts, lambda each: each.sort in _BODY and each.weight > 0)
+    body = _those(facts, lambda each: each.sort in BODY and each.weight > 0)
     shortness = _shortness(era, body[0])
     untrained = statistics.fmean(facts[name].is_untrained for name in body)
     boldness = _UNTRAINED**untrained * _PRETRAINED ** (1 - untrained) * shortness
@@ -103,7 +102,7 @@ def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
     }
     sizes, alike = {}, defaultdict(list)
     for name, each in facts.items():
-        if each.sort in _BODY:
+        if each.sort in BODY:
             sizes[name] = each.weight or _ZEROS / math.sqrt(fan_in(era, name))
             alike[template(name), era.model.by_name[name].shape, each.sort].append(name)
         else:

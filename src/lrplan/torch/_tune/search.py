@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from lrplan.torch._tune import bowl
-from lrplan.torch._tune.survey import Survey
+from lrplan.torch._tune.survey import BODY, Survey
 from lrplan.torch._tune.trials import Outcome
 
 _DRIFT = 0.96  # at the best rate
 _OWN_DRIFT = {"head": 0.85, "norms": 1.15}  # beside the matrices'
 _SLACK = math.log(1.15)  # a part's drift may be off by this much
 _FARTHEST = math.log(10)
-_BODY = ("matrices", "zeros")
 
 
 class Rates(NamedTuple):
@@ -32,7 +31,7 @@ class Search:
     def proposals(self) -> Iterator[Rates]:
         """Each one's outcome must be recorded before the next is asked for."""
         yield self._first
-        while len(self._points) < 3 or not bowl.is_settled(self._points):
+        while self._seeks_the_level():
             lr = math.exp(bowl.next_rate(math.log(self._first.lr), self._points))
             rates, outcome = self._best()
             yield self._at(lr, rates._replace(factors=self._corrected(rates, outcome)), outcome)
@@ -50,9 +49,12 @@ class Search:
                     break
                 factor = 1 / factor
 
+    def _seeks_the_level(self) -> bool:
+        return len(self._points) < 3 or not bowl.is_settled(self._points)
+
     def record(self, rates: Rates, outcome: Outcome) -> None:
         self.tried.append((rates, outcome))
-        if len(self._points) < 3 or not bowl.is_settled(self._points):
+        if self._seeks_the_level():
             self._points.append(
                 bowl.Point(math.log(rates.lr), outcome.promise, self._hint(outcome))
             )
@@ -104,7 +106,7 @@ class Search:
         sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name, (ratio, share) in outcome.drifts.items():
             sort = self._survey.facts[name].sort
-            for key in (sort, "all", *(["body"] if sort in _BODY else [])):
+            for key in (sort, "all", *(["body"] if sort in BODY else [])):
                 sums[key][0] += share * ratio**2
                 sums[key][1] += share
         return {key: math.sqrt(s / share) for key, (s, share) in sums.items() if 0 < s < math.inf}

@@ -18,6 +18,8 @@ from lrplan.torch._ranks import local
 from lrplan.torch._tune.strides import fan_in, magnitudes, mean, rms
 from lrplan.torch._tune.trials import Bench
 
+BODY = ("matrices", "zeros")  # among the sorts
+
 
 class Facts(NamedTuple):
     """Of one tensor."""
