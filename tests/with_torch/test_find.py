@@ -107,3 +107,44 @@ def test_the_sweep_goes_on_past_1_until_the_loss_rises():
     assert found.suggestion == close(12 / 6, rel=0.3)  # the peaks are 18% apart
     assert 48 < found.peaks[-1] < 200
     assert swept(lambda peak: 2, high=1, progress=False).peaks[-1] == close(1)
+
+
+class Counting(torch.optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.calls = 0
+
+    def step(self, closure=None):
+        self.calls += 1
+        return super().step(closure)
+
+
+def test_without_an_lr_in_the_plan_the_sweep_is_of_the_fastest_rate():
+    model, seen = nn.ParameterDict(ones("a", "b")), []
+
+    def measured(batch):
+        seen.append(torch.cat([model.a, model.b]).detach())
+        return (model.a + model.b).sum()
+
+    members = [Counting([model.a], 1e-3), torch.optim.SGD([model.b], 1e-4)]
+    optimizer = lrplan.torch.attach(members, model, {}, 0)
+    lrplan.torch.find(model, optimizer, measured, [0], low=0.01, high=0.1, steps=2, progress=False)
+    assert (seen[0] - seen[1]).tolist() == close([0.01, 0.001], rel=1e-5)
+    assert members[0].calls == 0
+
+
+def test_the_sweep_follows_a_model_that_moved_and_refuses_one_that_was_resized():
+    def swept():
+        return lrplan.torch.find(model, optimizer, lambda step: loss(model, step), range(9), **few)
+
+    few = {"low": 1e-3, "high": 1e-2, "steps": 9, "progress": False}
+    with torch.device("meta"):
+        model = Net()
+    optimizer = lrplan.torch.optimizer(model, {"lr": 0.01})
+    model.to_empty(device="cpu").load_state_dict(Net().state_dict())
+    losses = swept().losses
+    assert losses[-1] < losses[0]
+    train(model, optimizer, range(1))
+    model.head.weight.data, model.head.bias.data = torch.ones(9, 4), torch.ones(9)
+    with refused("head"):
+        swept()

@@ -10,11 +10,8 @@ from lrplan._errors import PlanError
 from lrplan._plan.files import PlanFile
 from lrplan._run import Binding, Controller, Era, Run, controller_of, run_for
 from lrplan.torch._checkpoints.checkpointer import Checkpointer
-from lrplan.torch._checks import (
-    Engine,
-    check_not_under_deepspeed,
-    check_plan_suits,
-)
+from lrplan.torch._checks import check_plan_suits
+from lrplan.torch._deepspeed.engine import Engine, check_not_under_deepspeed
 from lrplan.torch._lookout import Lookout
 from lrplan.torch._monitor import Meter
 from lrplan.torch._obedience import check_obeys, check_rates, steps_across
@@ -177,6 +174,16 @@ class TorchBinding(Binding):
             self.freezer.apply(era, step, self.checkpointer.primed)
         self.stepper.arrange()
         return moved
+
+    def before_sweep(self) -> None:
+        """The range test moves the weights without `step`, and so without its checks."""
+        if self.engine and self.engine.holds_weights:
+            raise PlanError(
+                "DeepSpeed has taken this optimizer's weights, so the range test cannot move them",
+                "Call find before deepspeed.initialize.",
+            )
+        self.follow_model()
+        self._tensors.checked(self.freezer.modules)
 
     def before_update(self, has_closure: bool) -> bool:
         """Whether there is an update to apply. With a closure, its gradients are yet to come."""

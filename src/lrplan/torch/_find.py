@@ -14,7 +14,9 @@ from rich.progress import track
 from torch.optim import Optimizer
 
 from lrplan._errors import PlanError
+from lrplan._plan.plan import PlanWithoutLr
 from lrplan.torch._binding import TorchBinding
+from lrplan.torch._combined import members_of
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.parts import copy_of
 from lrplan.torch._snapshot import Snapshot
@@ -70,6 +72,7 @@ def find(
     """Train on `loss(batch)` while the plan's `lr` rises from `low` to `high`, then undo it all.
 
     The ratios between groups are kept, the schedule is left out, and what is frozen stays so.
+    If the plan has no `lr`, the sweep is of the fastest group's rate.
 
     Args:
         model: The module whose buffers and gradients are restored afterwards.
@@ -98,6 +101,7 @@ def find(
     if not 0 < low < top < math.inf or steps < 2:
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
     binding = binding_of(optimizer)
+    binding.before_sweep()
     ratios = _ratios(binding)
     further = min(int((steps - 1) * math.log(_HIGHEST, top / low)), steps) if high is None else 0
     sweep = [low * (top / low) ** (index / (steps - 1)) for index in range(steps + further)]
@@ -106,7 +110,7 @@ def find(
     average, console = 0.0, Console(stderr=True, quiet=not progress)
     shown = track(sweep, "Range test", steps, console=console, disable=not progress)
     update = Optimizer.profile_hook_step(lambda _: binding.stepper.update())
-    with undone(model, binding, batches), torch.enable_grad():
+    with _undone(model, binding, batches), torch.enable_grad():
         for peak, batch in zip(shown, _cycled(batches), strict=False):
             binding.groups.optimizer.zero_grad()
             value = loss(batch)
@@ -136,9 +140,10 @@ def _ratios(binding: TorchBinding) -> list[float]:
             f"{binding.stepper.stock.__name__} searches for its own step",
             "Use the range test with another optimizer.",
         )
-    peak = era.request.plan.lr if isinstance(era.request.plan.lr, float) else 1.0
-    groups = binding.groups.planned
-    peak = peak or max(group.peak for group in groups)
+    plan, groups = era.request.plan, binding.groups.planned
+    peak = plan.lr if isinstance(plan.lr, float) else 1.0
+    if not peak or isinstance(plan, PlanWithoutLr):
+        peak = max(group.peak for group in groups)
     return [0.0 if group.frozen(step) else group.peak / peak for group in groups]
 
 
@@ -164,12 +169,13 @@ def _has_diverged(losses: list[float]) -> bool:
 
 
 @contextmanager
-def undone(model: torch.nn.Module, binding: TorchBinding, batches: object) -> Iterator[None]:
+def _undone(model: torch.nn.Module, binding: TorchBinding, batches: object) -> Iterator[None]:
     optimizer = binding.groups.optimizer
     trained = (weight for group in optimizer.param_groups for weight in group["params"])
     snapshot = Snapshot(model, trained, batches)
     groups = [copy_of(group) | {"lr": group["lr"]} for group in optimizer.param_groups]
-    parts, attributes = [part.copy() for part in binding.groups.parts], dict(vars(optimizer))
+    parts = [part.copy() for part in binding.groups.parts]
+    attributes = [(each, dict(vars(each))) for each in (optimizer, *members_of(optimizer))]
     state, ratios = optimizer.state, binding.stepper.ratios
     try:
         binding.stepper.ratios = {}
@@ -182,6 +188,7 @@ def undone(model: torch.nn.Module, binding: TorchBinding, batches: object) -> It
         for group, entries in zip(optimizer.param_groups, groups, strict=True):
             group.clear()
             group.update(entries)
-        vars(optimizer).update(attributes)
+        for each, own in attributes:
+            vars(each).update(own)
         binding.groups.parts, binding.stepper.ratios = parts, ratios
         binding.rewrite()

@@ -4,14 +4,13 @@ import abc
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lrplan._checkpoints import old_pickles
-from lrplan._errors import PlanError, quote, some
+from lrplan._errors import PlanError
 from lrplan._plan.plan import Plan, PlanWithoutLr
 from lrplan._plan.rule import Rule
 from lrplan._record import allow_weights_only
@@ -19,11 +18,9 @@ from lrplan._run import Binding, Run
 from lrplan._schedules.phase import PHASES, is_ours
 from lrplan.torch._binding import TorchBinding
 from lrplan.torch._checkpoints import loading, saving
-from lrplan.torch._combined import Combined
 from lrplan.torch._deepspeed.handover import expect_engines
-from lrplan.torch._muon.layouts import layouts_of
+from lrplan.torch._joining import join
 from lrplan.torch._params.claims import Claim
-from lrplan.torch._params.names import entries_of, parts_of
 
 # For those that were defined before torch was imported.
 allow_weights_only(
@@ -81,7 +78,7 @@ class PlannedOptimizer(Optimizer, metaclass=abc.ABCMeta):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Let named parameters join the plan, which decides their settings."""
-        _join(self._lrplan, param_group)
+        join(self._lrplan, param_group)
 
     def __bool__(self) -> bool:
         expect_engines()  # the first thing that an engine asks, if DeepSpeed was imported since
@@ -166,52 +163,6 @@ def _let_go(claim: Claim, binding: Callable[[], TorchBinding | None]) -> None:
     claim.release()
     if kept := binding():
         kept.controller.binding = Binding()
-
-
-def _join(binding: TorchBinding, group: dict[str, Any]) -> None:
-    if binding.groups.attached and isinstance(binding.groups.optimizer, Combined):
-        raise PlanError(
-            "add_param_group cannot know which of the attached optimizers is to train them",
-            "Build the optimizers anew with these parameters, attach them, and load this state.",
-        )
-    if settings := sorted(group.keys() - {"params", "param_names"}):
-        raise PlanError(
-            f"add_param_group was given {some(settings)}, but the plan decides the settings",
-            "Pass only the named parameters, and write a rule for them with `optional: true`.",
-        )
-    given = group.get("params", ())
-    if "param_names" in group:
-        given = list(
-            zip(group["param_names"], [given] if torch.is_tensor(given) else given, strict=True)
-        )
-    try:
-        entries = entries_of(parts_of(given))
-    except PlanError as mistake:
-        mistake._fix = 'Pass {"params": layer.named_parameters(prefix="its.name")}.'
-        raise
-    held = binding.freezer.modules.entries()
-    model = binding.controller.era.model
-    params = {param.name: param for param in model.params}
-    taken = {id(tensor) for _, tensor in binding.groups.named_tensors()}
-    for name, entry in entries.items():
-        if id(entry.tensor) in taken or (name in model.by_name and not model.by_name[name].frozen):
-            raise PlanError(f"{quote(name)} is in the run already", "Add only new parameters.")
-        if name in held and held[name].tensor is entry.tensor:
-            entries[name] = held[name]
-        params[name] = entries[name].param()
-    binding.groups.layouts.update(layouts_of(entries))
-    # In the model's order, so that layer decay places them as it will on resume.
-    ordered = (
-        [*(name for name in held if name in params), *params]
-        if held.keys() >= params.keys()
-        else params
-    )
-    model = replace(model, params=tuple(params[name] for name in dict.fromkeys(ordered)))
-    binding.groups.joining = {name: entry.tensor for name, entry in entries.items()}
-    try:
-        binding.controller.commit(binding.controller.with_model(model))
-    finally:
-        binding.groups.joining = {}
 
 
 def binding_of(optimizer: Any) -> TorchBinding:

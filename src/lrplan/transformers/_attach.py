@@ -5,7 +5,7 @@ from typing import Any
 from lrplan._errors import PlanError
 from lrplan._plan.plan import PlanSource, load_with
 from lrplan._run import TotalLike, Units, interval_of
-from lrplan.torch._checks import check_deepspeed_config
+from lrplan.torch._deepspeed.engine import check_deepspeed_config
 from lrplan.torch._ranks import edits_of
 from lrplan.transformers._optimizers import Order
 from lrplan.transformers._takeover import Takeover, has_foreign_scheduler

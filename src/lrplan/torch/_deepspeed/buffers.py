@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from lrplan._errors import PlanError, quote
 from lrplan._run import Era
-from lrplan.torch._checks import Engine
 from lrplan.torch._combined import Combined
+from lrplan.torch._deepspeed.engine import Engine
 from lrplan.torch._deepspeed.meter import BufferMeter
 from lrplan.torch._options import INCIDENTAL, OPTION_KEYS, Lamb, ParamGroup
 from lrplan.torch._params.parts import RUN_KEY, copy_of, same

@@ -15,9 +15,9 @@ import torch
 from torch.optim import Optimizer
 
 from lrplan._errors import PlanError, warn
-from lrplan.torch._checks import Engine, check_deepspeed_config
 from lrplan.torch._deepspeed.buffers import Buffers
 from lrplan.torch._deepspeed.checkpoints import Checkpoints
+from lrplan.torch._deepspeed.engine import Engine, check_deepspeed_config
 from lrplan.torch._params.claims import is_claimed
 from lrplan.torch._params.parts import RUN_KEY
 

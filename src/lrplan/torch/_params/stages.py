@@ -22,6 +22,7 @@ from lrplan.torch._params.names import (
     describe,
     entries_of,
     parts_of,
+    shape_of,
     unwrapped,
 )
 from lrplan.torch._ranks import in_a_process_group
@@ -76,7 +77,7 @@ def _described(whole: Any) -> tuple[Model, set[str]]:
 
 
 def _counterparts(entry: NamedTensor, model: Model) -> list[Param]:
-    name, shape = entry.names[0], tuple(entry.tensor.shape)
+    name, shape = entry.names[0], tuple(shape_of(entry.tensor))
     known = [model.by_name[each] for each in entry.names if each in model.by_name]
     if not known:
         advice = nearest(name, model.by_name) or f"Its names look like {some(model.by_name)}. "
