@@ -109,3 +109,11 @@ def test_long_names_are_told_apart_by_their_ends():
 def test_a_mistyped_name_is_said_not_to_exist():
     with refused("plan.yam: there is no such file"):
         tools.diff(PLAN, "plan.yam")
+
+
+def test_a_layer_that_trained_only_for_a_while_has_moments_that_must_fit():
+    plan = PLAN | {"rules": [{"match": "head", "frozen_until": 1, "frozen_after": 3}]}
+    train(model := net(), old := built(model, plan, 20), range(5))
+    assert "refused" in tools.diff(old.run, plan, net(3)).remark
+    with refused("head", "shape"):
+        built(net(3), plan, 20).load_state_dict(old.state_dict())

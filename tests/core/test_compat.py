@@ -107,3 +107,10 @@ def test_absolute_rates_are_never_silently_multiplied_by_the_peak():
         {"lr": 0.5, "rules": [{"match": "b", "lr": 1, "schedule": recipe}]}, shapes("w", "b")
     )
     assert (run.lr("w"), run.lr("b")) == (0.5, 0.1)
+
+
+def test_absolute_rates_deep_in_a_schedule_warn_if_a_peak_multiplies_them():
+    schedule = lrplan.product(of=[caffe.solver(0.1, "fixed"), lrplan.warmup(5)])
+    with one_warning("lr, 0.5, multiplies", category=UserWarning):
+        lrplan.Run(lrplan.Plan(lr=0.5, schedule=schedule), shapes("w"))
+    assert lrplan.Run(lrplan.Plan(lr=1, schedule=schedule), shapes("w")).lr("w", 9) == 0.1

@@ -38,6 +38,7 @@ JOBS = [
     "monitor_jobs.figures_are_of_whole_tensors",
     "trainer_jobs.accelerate_counts_each_update_once",
     "trainer_jobs.accelerate_with_fsdp2_resumes_before_a_thaw",
+    "trainer_jobs.trainer_counts_a_split_batch_once",
     "trainer_jobs.trainer_resumes_exactly",
     "trainer_jobs.trainer_with_fsdp2_resumes_under_any_plan",
     "trainer_jobs.trainer_with_fsdp2_takes_over_a_stock_checkpoint",

@@ -174,3 +174,23 @@ def lightning_with_fsdp2_resumes_under_any_plan(folder):
         whole, _ = fitted(place, PLAN)
         assert_same_weights(whole, alone(PLAN, 10)[0], 1e-5)
         assert_resumes_under_any_plan(lambda *job, place=place: fitted(place, *job), whole)
+
+
+def trainer_counts_a_split_batch_once(folder):
+    class Counting(WithLoss):
+        def forward(self, x):
+            seen.append(len(x))
+            return super().forward(x)
+
+    for split in (False, True):
+        seen, options = [], {"max_steps": 1, "disable_tqdm": True, "save_strategy": "no"}
+        options |= {
+            "per_device_train_batch_size": 2,
+            "accelerator_config": {"split_batches": split},
+        }
+        args = transformers.TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **options)
+        trainer = transformers.Trainer(Counting(), args, train_dataset=[{"x": x} for x in batch(0)])
+        lrplan.transformers.attach(trainer, {"lr": 1, "tuned_at": {"samples_per_update": 1}})
+        trainer.train()
+        assert seen == [1 if split else 2]
+        assert lrplan.torch.run_of(trainer.optimizer).lr("head.bias") == close((2 * seen[0]) ** 0.5)

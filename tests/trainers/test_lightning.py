@@ -294,6 +294,16 @@ def test_sizes_that_a_callback_settles_before_the_first_update_are_taken_up(tmp_
     assert moved(module.net) == close(rates_of(trainer), rel=1e-5)
 
 
+@pytest.mark.parametrize("keys", [{"on_change": "continue"}, {"blend": 3}])
+def test_sizes_that_are_settled_before_the_first_update_take_over_from_nothing(keys):
+    halving = callbacks.LambdaCallback(
+        on_train_start=lambda trainer, _: setattr(trainer, "accumulate_grad_batches", 2)
+    )
+    module = Sized(LINEAR.replace(schedule={"warmup": "100%"}, **keys))
+    (trainer := trainer_with(max_epochs=2, callbacks=[halving])).fit(module)
+    assert moved(module.net) == close((trainer.global_step + 1) / 2, rel=1e-5)
+
+
 def test_sizes_that_change_later_warn_if_the_plan_relies_on_them():
     class Growing(Sized):
         def on_train_epoch_end(self):

@@ -9,9 +9,11 @@ from helpers import close, one_warning, refused
 from torch import nn
 from torch_helpers import Net, assert_same_weights, batch
 
+import lrplan.tools
 import lrplan.torch
 import lrplan.transformers
 from lrplan import Plan
+from lrplan.torch._optimizer import binding_of
 
 DATA = [{"x": x, "labels": 0} for step in range(2) for x in batch(step)]
 LINEAR = Plan(
@@ -404,6 +406,32 @@ def test_a_callback_may_attach_another_plan(build):
     trainer.add_callback(on("on_step_end", lambda step: step == 3 and attach()))
     trainer.train()
     assert moved(trainer) == close(0.35, rel=1e-5)
+
+
+def test_a_callback_that_attaches_another_file_has_that_one_watched(build, tmp_path):
+    first, second = (tmp_path / name for name in ("first.yaml", "second.yaml"))
+    for path in (first, second):
+        path.write_text("lr: 0.1")
+    attach = functools.partial(lrplan.transformers.attach, trainer := build(None), watch=True)
+    attach(first)
+    trainer.add_callback(on("on_step_end", lambda step: step == 3 and attach(second)))
+    trainer.train()
+    assert binding_of(trainer.optimizer).edits.watcher.path == second
+
+
+def test_an_own_optimizer_does_not_carry_moments_from_muon_to_adamw(build):
+    model, plan = Model(), Plan(lr=0.1, optimizer="muon")
+    optimizers = lrplan.torch.optimizer(model, plan), None
+    (trainer := build(plan, trainer={"model": model, "optimizers": optimizers})).train()
+    rule = {"match": "blocks.0", "optimizer": "adamw"}
+    lrplan.transformers.attach(trainer, plan.replace(rules=[rule]))
+    with refused("given muon", "blocks.0", "names adamw"):
+        trainer.train()
+
+
+def test_diff_finds_no_change_in_the_plan_of_a_kept_optimizer(build):
+    (trainer := build({"schedule": "linear"}, keep=True)).train()
+    assert not lrplan.tools.diff(lrplan.torch.run_of(trainer.optimizer), {"schedule": "linear"})
 
 
 def test_an_optimizer_that_a_callback_builds_anew_goes_on_with_the_run(build):

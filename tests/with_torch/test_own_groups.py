@@ -247,3 +247,18 @@ def test_a_group_that_was_refilled_is_refused_before_anything_moves(refill):
     with refused("refilled"):
         moves(model, optimizer)
     assert [param.item() for param in model.values()] == [0, 0, -1]
+
+
+@pytest.mark.parametrize("second", [1, 0.5])
+def test_the_same_plan_without_lr_changes_nothing(second):
+    params, keys = ones("a", "b"), {"schedule": "linear", "blend": 5}
+    optimizer = lrplan.torch.attach(sgd(params, a={}, b={"lr": second}), params, keys, 2, total=10)
+    optimizer.run.change(keys)
+    assert not optimizer.run.history
+    assert optimizer.run.lr("b", 4) == close(0.6 * second)
+
+
+def test_absolute_rates_are_not_multiplied_by_the_groups_own():
+    params, schedule = ones("a", "b"), {"caffe.solver": {"base_lr": 0.1, "lr_policy": "fixed"}}
+    with refused("absolute rates", "lr is left out"):
+        lrplan.torch.attach(sgd(params, a={}, b={"lr": 0.5}), params, {"schedule": schedule}, 0)

@@ -167,7 +167,8 @@ class Plan(PlainPickle):
     def _check(self) -> None:
         for key in ("lr", "weight_decay", "schedule"):
             check_shape(key, getattr(self, key))
-        self._check_peak(self.schedule, self.lr)
+        peak = self.lr if "lr" in self.model_fields_set else None
+        self._check_peak(self.schedule, peak)
         with within("optimizer"):
             self.optimizer._over(self.optimizer)
         # Under mixed optimizers it shows only once a rule's parameters are known.
@@ -183,7 +184,7 @@ class Plan(PlainPickle):
                     fix = "Use `lr_mult`, or make the plan's `lr` a number."
                     raise PlanError("is ruled out, as the plan's lr is a schedule", fix, ("lr",))
                 if not (isinstance(self.lr, Phases) and base_rates(rule.schedule)):
-                    self._check_peak(rule.schedule, self.lr if rule.lr is None else rule.lr)
+                    self._check_peak(rule.schedule, peak if rule.lr is None else rule.lr)
                 if all_lamb:
                     check_trust_under_lamb(rule.trust)
                 with within("optimizer"):
@@ -191,7 +192,7 @@ class Plan(PlainPickle):
                         rule.optimizer._over(self.optimizer)
 
     @staticmethod
-    def _check_peak(schedule: Phases | None, peak: float | Phases) -> None:
+    def _check_peak(schedule: Phases | None, peak: float | Phases | None) -> None:
         if schedule and isinstance(peak, Phases):
             raise PlanError(
                 "has no peak to multiply, as lr is itself a schedule",
@@ -199,8 +200,9 @@ class Plan(PlainPickle):
                 ("schedule",),
             )
         if peak != 1 and any(rate != 1 for rate in base_rates(schedule)):
+            by = "the peaks, as lr is left out" if peak is None else f"lr, {peak}"
             raise PlanError(
-                f"gives absolute rates, which would be multiplied by lr, {peak}",
+                f"gives absolute rates, which would be multiplied by {by}",
                 "Write it as the plan's `lr`. Or give `lr: 1` beside it, or make its own rate 1.",
                 ("schedule",),
             )
@@ -208,6 +210,12 @@ class Plan(PlainPickle):
     def _has_absolute_rates(self) -> bool:
         schedules = (self.schedule, *(rule.schedule for rule in self.rules))
         return isinstance(self.lr, Phases) or any(r != 1 for s in schedules for r in base_rates(s))
+
+    def _edited(self, **keys: Any) -> Plan:
+        """A changed copy whose mistakes are still found in the plan's file."""
+        edited = self.replace(**keys)
+        edited._file = self._file
+        return edited
 
     def _located(self) -> AbstractContextManager[None]:
         """Add the file and line to mistakes that show only once the plan meets a model."""

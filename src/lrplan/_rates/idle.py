@@ -1,4 +1,4 @@
-"""Settings that can have no effect. They are no mistakes in themselves, so they only warn."""
+"""Settings that are hardly meant, as they have no effect or count twice. They only warn."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from lrplan._errors import warn
 from lrplan._plan.rule import Rule
 from lrplan._rates.era import Era
 from lrplan._rates.resolve import Resolution
+from lrplan._record import parts
+from lrplan._schedules.phase import Phase
 
 _USER_FROZE = (
     "its parameters were frozen before the plan was bound, and stay so. Leave them trainable, and "
@@ -35,6 +37,12 @@ def warn_of_idle_settings(era: Era) -> None:
         for param in era.model.params
     ):
         warn("freeze_stats has no effect: no normalisation layer is ever frozen")
+    peaks = [(plan.schedule, plan.lr), *((r.schedule, r.lr or plan.lr) for r in plan.rules)]
+    for schedule, peak in peaks:
+        # `Plan` refuses this at the top of a schedule. Deeper down, released plans may hold it.
+        rates = {part._absolute_rate() for part in parts(schedule) if isinstance(part, Phase)}
+        if isinstance(peak, float) and peak != 1 and rates - {None, 1}:
+            warn(f"lr, {peak}, multiplies a schedule of absolute rates. Make one of the two 1.")
 
 
 def _reasons(rule: Rule, won: dict[str, list[Resolution]]) -> Iterator[str]:

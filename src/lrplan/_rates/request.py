@@ -42,14 +42,21 @@ class Request:
                 )
         return cls(plan, plan.total or span, units, total)
 
-    def updated(self, source: PlanSource | None, total: TotalLike, units: Units) -> Request:
+    def defaults(self, model: Model) -> dict[str, float | None]:
+        """What stands in for an `lr` that a later plan leaves out, as it would have in this one."""
+        rates = set() if isinstance(self.plan, PlanWithoutLr) else set(model.rates.values())
+        return {"lr": rates.pop() if len(rates) == 1 else None}
+
+    def updated(
+        self, source: PlanSource | None, total: TotalLike, units: Units, model: Model
+    ) -> Request:
         """With what is given in place of what it had."""
         units = Units(**{**self.units._written(), **units._written()})
         if source is None and total is None:
             return Request(self.plan, self.total, units)
         if source is None:
-            source = self.plan if self.plan.total is None else _edited(self.plan, total=total)
-        new = Request.of(load_with(source, {"lr": None}), total, units)
+            source = self.plan if self.plan.total is None else self.plan._edited(total=total)
+        new = Request.of(load_with(source, self.defaults(model)), total, units)
         return Request(new.plan, new.total or self.total, units)
 
     def over(self, in_force: Request, given: Request, model: Model) -> Request:
@@ -60,11 +67,11 @@ class Request:
         plan = self.plan
         if self.same_plan(given, model) and not self.same_plan(in_force, model):
             edited = () if self.hands_over_alike(given) else _HANDOVER
-            plan = _edited(in_force.plan, **{key: getattr(plan, key) for key in edited})
+            plan = in_force.plan._edited(**{key: getattr(plan, key) for key in edited})
         live = in_force.total != given.total
         total = in_force.total if live and self._leaves(given.total) else self.total
         if plan.total not in (None, total):
-            plan = _edited(plan, total=total)
+            plan = plan._edited(total=total)
         sizes = {
             key: now if now != was and size in (None, was) else size
             for key, size in vars(self.units).items()
@@ -106,10 +113,3 @@ class Request:
 
     def hands_over_alike(self, other: Request) -> bool:
         return all(getattr(self.plan, key) == getattr(other.plan, key) for key in _HANDOVER)
-
-
-def _edited(plan: Plan, **keys: Any) -> Plan:
-    """A changed copy whose mistakes are still found in the plan's file."""
-    edited = plan.replace(**keys)
-    edited._file = plan._file
-    return edited

@@ -21,10 +21,11 @@ from lrplan._plan.options import OnLoad, Plateau
 from lrplan._plan.plan import load_with
 from lrplan._rates.era import Adjustment, Era
 from lrplan._rates.idle import warn_of_idle_settings
-from lrplan._rates.request import Request
+from lrplan._rates.request import Request, TotalLike
 from lrplan._run.binding import Binding
 from lrplan._run.monitor import Measurement, Monitor, Sums
 from lrplan._run.watch import report_ignored
+from lrplan._schedules.clock import Units
 
 
 class Controller:
@@ -172,6 +173,12 @@ class Controller:
                 "keep their ratios, leave `lr` out and use `scale` or `set_lr`."
             )
 
+    def resize(self, total: TotalLike, units: Units) -> None:
+        """Other sizes before the first update, when there is no rate to hand over."""
+        request = self.era.request.updated(None, total, units, self.era.model)
+        self.commit(Change(self.timeline().changed(request, self.era.model, "call", None)))
+        self.request = request
+
     def _is_anew(self) -> bool:
         """Whether to restart the plan in force. A script that loads and then calls does so once."""
         timeline = self._timeline
@@ -227,6 +234,10 @@ class Controller:
             self._cut(options, metric if math.isfinite(metric) else None)
         timeline.plateau = plateau
         self.binding.apply()
+
+    def plateau_is_unfed(self) -> bool:
+        seen = self.timeline().plateau
+        return bool(self.era.request.plan.plateau) and seen.best is None and not seen.waited
 
     def _cut(self, options: Plateau, metric: float | None) -> None:
         """Each parameter's cuts have their own floor."""

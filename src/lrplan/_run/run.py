@@ -354,7 +354,8 @@ class Run:
             0.75
         """
         units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
-        request = self._controller.era.request.updated(plan, total, units)
+        era = self._controller.era
+        request = era.request.updated(plan, total, units, era.model)
         self._controller.change(request, with_plan=plan is not None)
 
     def state_dict(self) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class Fit:
         run, sizes = self._optimizer.run, self._sizes()
         changed = {key: size for key, size in sizes.items() if size != self.supplied.get(key)}
         if changed and not self._trainer.global_step:
-            run.change(**changed)
+            controller_of(run).resize(changed.pop("total", None), Units(**changed))
             self.supplied = sizes
         elif not self._told_of_sizes and (stale := [k for k in changed if self._relies_on(k)]):
             self._told_of_sizes = True
@@ -156,9 +156,7 @@ class Fit:
         return False
 
     def _tell_if_unfed(self) -> None:
-        run = self._optimizer.run
-        seen = controller_of(run).timeline().plateau
-        if run.plan.plateau and seen.best is None and not seen.waited and not self._told_of_hunger:
+        if not self._told_of_hunger and controller_of(self._optimizer.run).plateau_is_unfed():
             self._told_of_hunger = True
             warn(
                 "nothing has fed the plan's plateau, so it cuts no rate. In on_validation_end, "

@@ -117,12 +117,13 @@ def diff(
         params = None if model is None else model_of(model, keys)
         keys.check_all_were_used()
         return _of_plans(requests, params, at or 0)
+    params = (other or old).era.model
     if other:
         plan = plan_in(other.era.request.plan, keys, overrides) if overrides else None
-        new = other.era.request.updated(plan, total, sizes)
+        new = other.era.request.updated(plan, total, sizes, params)
     else:
-        new = old.given.updated(plan_in(b, keys, overrides, _defaults(old.era.model)), total, sizes)
-    params = (other or old).era.model
+        plan = plan_in(b, keys, overrides, old.given.defaults(params) if params.algorithm else {})
+        new = old.given.updated(plan, total, sizes, params)
     if model is not None:
         params = _as_bound(built(model, keys), params)
     keys.check_all_were_used()
@@ -172,7 +173,7 @@ def _check_shapes(old: Timeline, change: Change) -> None:
     today = change.timeline.era.model.by_name
     for param in old.era.model.params:
         group, owner = old.era.group_of(param.name), change.owner(param.name)
-        has_trained = old.step and not all(map(group.frozen, (0, old.step - 1)))
+        has_trained = any(step < old.step and not group.frozen(step) for step in (0, *group.turns))
         has_state = has_trained and (old.era.model.algorithm or moment_names(group.optimizer))
         if owner and has_state and today[owner].shape != param.shape:
             raise misfit(owner, "state", param.shape, today[owner].shape)
@@ -190,12 +191,6 @@ def _of_plans(requests: list[Request], model: Model | None, at: int | str) -> Di
     first = Controller.start(requests[0], model)
     first.set_step(step_at(at, first.era))
     return _resumed(first.timeline(), requests[1], model, None)
-
-
-def _defaults(saved: Model) -> dict[str, float | None]:
-    """Over the user's own optimizer a plan may leave `lr` out, and gets the groups' one rate."""
-    rates = set(saved.rates.values())
-    return {"lr": rates.pop() if len(rates) == 1 else None} if saved.algorithm else {}
 
 
 def _as_bound(source: Any, saved: Model) -> Model:

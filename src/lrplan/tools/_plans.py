@@ -117,6 +117,4 @@ def _for_stand_ins(plan: Plan, numbers: dict[str, int]) -> Plan:
             keys.setdefault("name", f"rule_{index + 1}")
     tuned_at = plan.tuned_at._written() if plan.tuned_at else {}
     batch = {key: value for key, value in tuned_at.items() if "width" not in key}
-    fitted = plan.replace(rules=rules, tuned_at=batch or None, **dict.fromkeys(left_out))
-    fitted._file = plan._file
-    return fitted
+    return plan._edited(rules=rules, tuned_at=batch or None, **dict.fromkeys(left_out))

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lrplan._errors import PlanError, some
 from lrplan._parameters.param import Model
-from lrplan._plan.plan import PlanSource, load_with
+from lrplan._plan.plan import PlanSource, PlanWithoutLr, load_with
 from lrplan._run import Controller, Request, TotalLike, Units, interval_of, run_for
 from lrplan._schedules.maths import whole_step
 from lrplan.torch._binding import TorchBinding
@@ -111,7 +111,8 @@ def attach(
         in_lightning = is_called_by("lightning", "pytorch_lightning")
         groups.unique_names = in_lightning and "name" not in conduct.reads
         binding = TorchBinding(run_for(controller), groups, Modules(parts), type(inner), conduct)
-        binding.edits, binding.plan_defaults, binding.meter.interval = edits, defaults, interval
+        binding.edits, binding.meter.interval = edits, interval
+        binding.plan_defaults = {"lr": None} if isinstance(plan, PlanWithoutLr) else defaults
         own.report(controller.era, names, has_lr="lr" in plan.model_fields_set)
         warn_of_doubts(conduct, groups, controller.era)
         _tidy(inner, conduct)

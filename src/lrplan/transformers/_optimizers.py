@@ -154,9 +154,11 @@ def _restart(optimizer: Any, order: Order) -> None:
     binding, sizes = binding_of(optimizer), dict(order.sizes)
     total, old = sizes.pop("total", None), binding.controller.era
     controller = Controller.start(Request.of(order.plan, total, Units(**sizes)), old.model)
-    if controller.era.algorithm != old.algorithm:
+    new, trained = controller.era, (param.name for param in old.model.params if not param.frozen)
+    if misfits := [name for name in trained if new.algorithm_of(name) != old.algorithm_of(name)]:
         raise PlanError(
-            f"the trainer was given {old.algorithm}, but the plan names {controller.era.algorithm}",
+            f"the trainer was given {old.algorithm_of(misfits[0])} for {some(misfits)}, but the "
+            f"plan names {new.algorithm_of(misfits[0])}",
             "Make the two agree, or give the trainer no optimizer.",
         )
     binding.restart(controller, edits_of(order.plan, order.watch))

@@ -49,8 +49,7 @@ class Feeder:
     def tell_if_unfed(self, run: Run, step: int) -> None:
         if self._told_of_hunger or step == self._first_step:
             return
-        seen = controller_of(run).timeline().plateau
-        if run.plan.plateau and seen.best is None and not seen.waited:
+        if controller_of(run).plateau_is_unfed():
             self._told_of_hunger = True
             warn(
                 "nothing has fed the plan's plateau, so it cuts no rate. Have the trainer "

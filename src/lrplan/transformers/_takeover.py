@@ -11,6 +11,7 @@ from lrplan._errors import PlanError, warn
 from lrplan._run import Run, controller_of
 from lrplan.torch._adopt.stand_in import StandIn
 from lrplan.torch._optimizer import binding_of
+from lrplan.torch._ranks import edits_of
 from lrplan.transformers import _progress
 from lrplan.transformers._arguments import Overridden
 from lrplan.transformers._optimizers import Optimizers, Order
@@ -75,10 +76,13 @@ class Takeover(TrainerCallback):  # type: ignore[misc]
             has_epochs = len(dataloader) > 0
         except TypeError:
             has_epochs = False
+        samples = trainer.get_total_train_batch_size(args)
+        if trainer.accelerator.split_batches:  # the ranks share one batch, which Trainer overlooks
+            samples = trainer._train_batch_size * args.gradient_accumulation_steps
         self._supplied = {
             "total": values[-1],
             "updates_per_epoch": values[1] if has_epochs else None,
-            "samples_per_update": trainer.get_total_train_batch_size(args),
+            "samples_per_update": samples,
         }
         self._in_force = self._loaded_from = self._feeder = None
         self._overridden.check()
@@ -176,6 +180,7 @@ class Takeover(TrainerCallback):  # type: ignore[misc]
         run, order = self._run, self._order
         if order is not self._in_force:  # a callback has attached another plan
             run.change(order.plan, **order.sizes)
+            binding_of(self._trainer.optimizer).edits = edits_of(order.plan, order.watch)
             self.optimizers.monitor(order.monitor)
             self._in_force = order
 
