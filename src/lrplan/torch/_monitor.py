@@ -39,15 +39,16 @@ class _Watched:
         self.terms += [(_REACHED, count) for count in self.reached]
 
     def compare(self) -> None:
-        grads = () if self.grad is None else _pieces(self.grad, like=self.weight)
+        grads: Sequence[Tensor] = ()
         for at, (before, after) in enumerate(zip(self.before, _pieces(self.weight), strict=False)):
             self.add_squares(_UPDATE, update := _widened(before).sub_(after))
-            if not grads:
+            if not self.reached:
                 continue
+            still = update.eq_(0).sum()
             # Only the CPU can ask without waiting. Mostly all elements moved, or all could have.
-            still = len(update) - torch.count_nonzero(update)
-            if not update.is_cpu or (still and self.reached[at] < len(update)):
-                still = torch.count_nonzero(update.eq_(0).mul_(grads[at].ne(0)))
+            if not update.is_cpu or (still.item() and self.reached[at].item() < update.numel()):
+                grads = grads or _pieces(self.grad, like=self.weight)
+                still = update.mul_(grads[at].ne(0)).sum()
             self.terms.append((_STALLED, still))
 
 
@@ -80,7 +81,7 @@ class Meter:
         moving = {name for name in every if not era.group_of(name).frozen(self._step)}
         copies = _copies([local(every[name].weight.detach()) for name in every if name in moving])
         for name, watched in every.items():
-            watched.before = _pieces(next(copies)) if name in moving else ()
+            watched.before = _split(next(copies)) if name in moving else ()
             for piece in watched.before or _pieces(watched.weight):
                 watched.add_squares(_WEIGHT, piece)
         self._watched = every
@@ -111,7 +112,7 @@ def _copies(tensors: list[Tensor]) -> Iterator[Tensor]:
     sizes = [-(-tensor.nbytes // 64) * 64 if tensor.is_cpu else 0 for tensor in tensors]
     rooms = torch.split(torch.from_numpy(numpy.empty(sum(sizes) + 64, numpy.uint8)), [*sizes, 64])
     for tensor, room in zip(tensors, rooms, strict=False):
-        if len(room):
+        if room.numel():
             yield room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         else:
             yield tensor.clone(memory_format=torch.contiguous_format)
@@ -126,10 +127,15 @@ def _pieces(tensor: Any, like: Any = None) -> Sequence[Tensor]:
     tensor = tensor.detach()
     if like is not None and is_sharded(tensor) and tensor.placements != like.placements:
         tensor = tensor.redistribute(placements=like.placements)
-    flat: Tensor = local(tensor).to_dense()
-    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
+    tensor = local(tensor)
+    return _split(tensor if tensor.layout is torch.strided else tensor.to_dense())
+
+
+def _split(tensor: Any) -> Sequence[Tensor]:
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
     most = _CPU_PIECE if flat.is_cpu else _PIECE
-    return [flat] if len(flat) <= most else torch.split(flat, most)
+    return [flat] if flat.numel() <= most else torch.split(flat, most)
 
 
 def _totals(every: dict[str, _Watched]) -> dict[str, Sums]:
