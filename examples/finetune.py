@@ -1,7 +1,12 @@
 """Fine-tune DINOv2 on handwritten digits. Stop half-way, and resume at a lower rate."""
 
+import os
 import tempfile
 from pathlib import Path
+
+# Torch's threads spin while they wait for each other. If one must share its core, that slows the
+# run several times over, so they sleep instead. It is read when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 import torch.nn.functional as F
