@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from helpers import close, refused
+from helpers import close, one_warning, refused
 from torch import nn
 from torch_helpers import Net, assert_same_weights, batch
 
@@ -163,7 +163,8 @@ def test_a_trial_that_diverges_is_a_result(tmp_path):
 
 def test_validation_decides_and_an_edge_is_told():
     model = Net()
-    found = tune(model, validate=lambda: 1 + (model.head.weight - Net().head.weight).norm())
+    with one_warning("if it is an accuracy", category=UserWarning):
+        found = tune(model, validate=lambda: 1 + (model.head.weight - Net().head.weight).norm())
     assert found.plan.lr < found.trials[0].lr / 2
     assert "the lowest lr" in str(found)
     assert "cannot see overfitting" in str(tune(model, validate=None))
@@ -199,7 +200,11 @@ def test_bad_input_is_refused_before_any_trial(keys, said):
 
 @pytest.mark.parametrize(
     ("spoil", "said"),
-    [(lambda value: value * math.inf, "not finite"), (torch.Tensor.item, "no gradient")],
+    [
+        (lambda value: value * math.inf, "not finite"),
+        (torch.Tensor.item, "no gradient"),
+        (lambda value: value.expand(3), "3 numbers"),
+    ],
 )
 def test_a_loss_that_cannot_be_trained_on_is_refused(spoil, said):
     model = Net()

@@ -53,6 +53,12 @@ class Search:
         return len(self._points) < 3 or not bowl.is_settled(self._points)
 
     def record(self, rates: Rates, outcome: Outcome) -> None:
+        if not self._seeks_the_level():
+            # A faster part gains by fitting better. If it fits worse, its gain is noise.
+            best, its = self._best()
+            is_faster = any(factor > best.factors[sort] for sort, factor in rates.factors.items())
+            if is_faster and rates.lr == best.lr and outcome.training_loss > its.training_loss:
+                outcome = outcome._replace(gain=-math.inf)
         self.tried.append((rates, outcome))
         if self._seeks_the_level():
             self._points.append(

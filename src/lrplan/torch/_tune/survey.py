@@ -35,6 +35,7 @@ class Survey(NamedTuple):
     facts: dict[str, Facts]
     start: float  # the loss of the highest batch
     idle: float  # a loss that takes no learning: the mean at the start, or that of a blank head
+    held_out: float | None  # at the start
 
 
 def survey(bench: Bench, plan: Plan, count: int) -> Survey:
@@ -57,7 +58,7 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
                     squares[name] += rms(tensor.grad) ** 2 / count
                     pulls[name] += mean(magnitudes(tensor.grad)) * tensor.numel() / count
     bench.snapshot.rewind()
-    _check(losses, sum(pulls.values()), bench.held_out())
+    _check(losses, sum(pulls.values()), held_out := bench.held_out())
     bench.snapshot.rewind()
 
     # A head is new if the model does little better with it than without.
@@ -72,7 +73,7 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
         facts[name] = Facts(sort, size, math.sqrt(squares[name]), pulls[name], _is_random(tensor))
     idle = statistics.fmean(losses) + (min(blank - losses[0], 0) if is_new else 0)
-    return Survey(facts, max(losses), idle)
+    return Survey(facts, max(losses), idle, held_out)
 
 
 def _check(losses: list[float], pull: float, held_out: float | None) -> None:

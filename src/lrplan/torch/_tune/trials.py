@@ -86,7 +86,9 @@ class Bench:
         self.snapshot.clear_gradients()
         self.calls += 1
         value = self._loss(batch)
-        if not (torch.is_tensor(value) and value.numel() == 1 and value.requires_grad):
+        if torch.is_tensor(value) and value.numel() != 1:
+            raise PlanError(f"`loss` gave {value.numel():,} numbers", "Return their mean.")
+        if not (torch.is_tensor(value) and value.requires_grad):
             fix = "Return one number as a tensor, without item(), detach() or no_grad."
             raise PlanError(f"`loss` gave {quote(value)}, which has no gradient to train on", fix)
         value.backward()  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from lrplan._errors import PlanError, quote
+from lrplan._errors import PlanError, quote, warn
 from lrplan._plan.plan import Plan, PlanSource, load_with
 from lrplan._run import Controller, Era, Request, TotalLike, Units
 from lrplan.torch._build import optimizer
@@ -118,11 +118,12 @@ def tune(
                     trials.append(Trial(tried, tried.lr, *outcome[:3]))
                 bar.update(task, description="Tuned", completed=allowed)
             except KeyboardInterrupt:
-                so_far = "the best so far" if trials else "the first guess, which was not tried"
-                notes.append(f"Interrupted: this is {so_far}.")
+                so_far = "the best so far" if trials else "the first guess"
+                notes.append(f"Interrupted: this is {so_far}, an estimate which was not tried.")
     finally:
         bench.snapshot.restore()
     found = plans.at(*search.result())
+    _warn_if_training_never_helped(trials, surveyed.held_out)
     notes += _notes(trials, validate is not None)
     rates_of = peaks(era_of(found), bench.tensors)
     return Tuning(found, tuple(trials), bench.calls / length, rates_of, tuple(notes))
@@ -136,9 +137,10 @@ def _check_arguments(
         raise PlanError(f"a {type(model).__name__} is no module", fix)
     for key, value in {"loss": loss, "validate": print if validate is None else validate}.items():
         if not callable(value):
-            raise PlanError(f"{quote(value)} is no function", "Pass one that gives a loss.", (key,))
+            reason = f"a {type(value).__name__} is no function"
+            raise PlanError(reason, "Pass one that gives a loss.", (key,))
     if not isinstance(budget, numbers.Real) or not 1 <= float(budget) < math.inf:
-        raise PlanError(f"{quote(budget)} is no number of runs", "Give 1 or more.", ("budget",))
+        raise PlanError(f"is {quote(budget)}", "Give a number of runs, 1 or more.", ("budget",))
     if isinstance(batches, Iterator):
         raise PlanError(
             "the batches are a one-shot iterator, but every trial goes through them",
@@ -192,6 +194,14 @@ def _updates(trials: list[Trial], left: int, length: int) -> int:
         return finished[0] if finished[0] <= left else 0
     count = math.floor(left / length + 0.4)
     return count and length - math.ceil(max(count * length - left, 0) / min(count, 2))
+
+
+def _warn_if_training_never_helped(trials: list[Trial], before: float | None) -> None:
+    if trials and before is not None and before < min(trial.loss for trial in trials) < math.inf:
+        warn(
+            "`validate` was higher after every trial than before training. The lowest value wins, "
+            "so if it is an accuracy, return a loss instead. Otherwise no trial helped."
+        )
 
 
 def _notes(trials: list[Trial], has_validation: bool) -> Iterator[str]:
