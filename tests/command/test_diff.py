@@ -117,3 +117,14 @@ def test_a_layer_that_trained_only_for_a_while_has_moments_that_must_fit():
     assert "refused" in tools.diff(old.run, plan, net(3)).remark
     with refused("head", "shape"):
         built(net(3), plan, 20).load_state_dict(old.state_dict())
+
+
+def test_it_tells_of_a_live_total_and_of_adjustments_that_end():
+    run = built(net(), PLAN, 20).run
+    run.advance(4)
+    run.change(total=40)
+    run.scale(0.1, "head")
+    found = tools.diff(run, PLAN | {"lr": 0.05})
+    assert "total 40" in found.remark
+    assert 'a new peak ends the adjustments of: "head.weight", "head.bias"' in found.changes
+    assert found.rates["head.bias"][1] == close(5 * found.rates["head.bias"][0])

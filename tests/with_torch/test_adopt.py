@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from helpers import close, refused
+from helpers import close, one_warning, refused
 from torch import nn
 from torch.optim import SGD, AdamW
 from torch.optim import lr_scheduler as L
@@ -228,6 +228,12 @@ def test_muon_beside_adamw(model):
     optimizers = [torch.optim.Muon(hidden, 1e-3, 0.1, 0.9), AdamW(rest, 1e-3, weight_decay=0.1)]
     [rule] = plan_of(optimizers, model).to_dict()["rules"]
     assert rule["optimizer"] == {"muon": {"momentum": 0.9, "scale": "original"}}
+
+
+def test_an_epochs_size_that_nothing_uses_warns(model):
+    optimizer = SGD(model.parameters(), 0.1)
+    with one_warning('interval="epoch"', category=UserWarning):
+        plan_of(optimizer, model, L.CosineAnnealingLR(optimizer, 30), updates_per_epoch=20)
 
 
 class Conv1D(nn.Module):

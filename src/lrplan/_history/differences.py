@@ -52,6 +52,12 @@ def parameter_differences(old: Era, new: Era) -> list[str]:
         "now frozen outside the plan": [p.name for was, p in pairs if p.frozen and not was.frozen],
         "no longer frozen outside the plan": [p.name for was, p in pairs if was.frozen > p.frozen],
         "now of another kind": [p.name for was, p in pairs if p.kind != was.kind],
+        "a new peak ends the adjustments of": [
+            name
+            for name, was in former.items()
+            if old.group_of(was).factor != 1 == new.group_of(name).factor
+            and not new.group_of(name).user_frozen
+        ],
     }
     return [f"{sort}: {some(names)}" for sort, names in sorts.items() if names]
 

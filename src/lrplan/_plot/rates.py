@@ -123,7 +123,7 @@ def _mark_changes(axes: Any, drawn: list[_Drawn]) -> list[tuple[Any, str]]:
         steps = {
             "plan changed": [e["step"] for e in history if e["kind"] == "change"],
             "adjusted": [e["step"] for e in history if e["kind"] in ("scale", "set_lr")],
-            "saved": [each.timeline.step] if each.timeline.step else [],
+            "trained so far": [each.timeline.step] if each.timeline.step else [],
         }
         for (label, at), style in zip(steps.items(), ("--", ":", "-"), strict=True):
             if at:

@@ -16,7 +16,7 @@ def by_width(
 ) -> tuple[float, float]:
     """The factors of the peak and of the decay, in a model so many times as wide."""
     name = attached or optimizer.name
-    is_muon = isinstance(optimizer, Muon) and name in ("muon", USERS_MUON)
+    is_muon = name in ("muon", USERS_MUON)
     if has_trust or not (is_muon or name in _ADAMS):
         raise PlanError(
             f"has no rule for {'trust ratios' if has_trust else name}",
@@ -25,7 +25,7 @@ def by_width(
         )
     if is_muon and attached and "scale" not in optimizer.model_fields_set:
         fix = "Give it in the plan, as in `optimizer: {muon: {scale: adamw}}`."
-        raise PlanError("depends on Muon's `scale`", fix, ("tuned_at", "width"))
+        raise PlanError("depends on the `scale` of your Muon", fix, ("tuned_at", "width"))
     if isinstance(optimizer, Muon) and is_muon:
         power = 0.5 if optimizer.scale == "adamw" else 0.0
     else:

@@ -79,7 +79,7 @@ class Monitor:
         self._warn(
             [name for name, since in self._unreached.items() if step - since >= _PATIENCE],
             "gets no gradient",
-            "It is unused, or cut off from the loss. If that is meant, freeze it.",
+            "It is unused, cut off from the loss or behind dead units. Freeze it if that is meant.",
         )
         at_full_rate = [_is_at_full_rate(era, index, step) for index in range(len(rates))]
         self._warn(

@@ -128,6 +128,7 @@ def diff(
         params = _as_bound(built(model, keys), params)
     keys.check_all_were_used()
     difference = _resumed(old, new, params, at)
+    new = new.over(old.era.request, old.given, params)  # with the live changes that stay
     taken = [] if total or new.plan.total or not new.total else [f"total {new.total}"]
     taken += [f"{k} {v:g}" for k, v in new.units._written().items() if k not in sizes._written()]
     taken += ["the parameters"] if model is None else []

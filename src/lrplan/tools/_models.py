@@ -76,7 +76,7 @@ def _of_factory(text: str) -> Any:
                 found = getattr(found, attribute)
             return found()
     except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported
-        fix = "Name a function that takes no arguments and returns the model."
+        fix = "Name a module, without .py, and a function that takes no arguments."
         raise PlanError(f"{text} failed: {type(error).__name__}: {error}", fix) from error
     finally:
         sys.path.remove(folder)

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,8 +39,8 @@ class RangeTest:
         reason: Why there is no suggestion.
     """
 
-    peaks: tuple[float, ...]
-    losses: tuple[float, ...]
+    peaks: tuple[float, ...] = field(repr=False)
+    losses: tuple[float, ...] = field(repr=False)
     suggestion: float | None
     reason: str | None = None
 

@@ -59,6 +59,14 @@ def plan_of(
     """
     units = Units.of(updates_per_epoch, samples_per_update, tokens_per_update)
     script = Script(optimizer, model, scheduler, interval, units)
+    is_assumed = (
+        interval is None and script.schedulers and not any(map(known.is_timms, script.schedulers))
+    )
+    if is_assumed and total is None and (units.updates_per_epoch or 1) > 1:
+        warn(
+            "updates_per_epoch is unused, as the scheduler is taken to step after every update. "
+            'If it steps once an epoch, pass interval="epoch".'
+        )
     total = script.own_total() if total is None else plain(total)
     with within("total"):
         updates = script.updates(total) if total is not None else 0

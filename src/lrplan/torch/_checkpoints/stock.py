@@ -11,8 +11,8 @@ from lrplan.torch._options import INCIDENTAL, plan_name
 from lrplan.torch._params.groups import ParamGroups
 
 _BY_ATTACH = (
-    "Build the optimizer as that run did, load the checkpoint into it, and call "
-    "lrplan.torch.attach(optimizer, model, plan{})."
+    "Build the optimizer as that run did, without its scheduler, load the checkpoint into it, and "
+    "call lrplan.torch.attach(optimizer, model, plan{})."
 )
 
 
