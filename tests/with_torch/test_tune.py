@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from helpers import close, one_warning, refused
+from helpers import close, refused
 from torch import nn
 from torch_helpers import Net, assert_same_weights, batch
 
@@ -163,8 +163,8 @@ def test_a_trial_that_diverges_is_a_result(tmp_path):
 
 def test_validation_decides_and_an_edge_is_told():
     model = Net()
-    with one_warning("if it is an accuracy", category=UserWarning):
-        found = tune(model, validate=lambda: 1 + (model.head.weight - Net().head.weight).norm())
+    found = tune(model, validate=lambda: 1 + (model.head.weight - Net().head.weight).norm())
+    assert "if it is an accuracy" in str(found)
     assert found.plan.lr < found.trials[0].lr / 2
     assert "the lowest lr" in str(found)
     assert "cannot see overfitting" in str(tune(model, validate=None))

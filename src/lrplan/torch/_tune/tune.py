@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from lrplan._errors import PlanError, quote, warn
+from lrplan._errors import PlanError, quote
 from lrplan._plan.plan import Plan, PlanSource, load_with
 from lrplan._run import Controller, Era, Request, TotalLike, Units
 from lrplan.torch._build import optimizer
@@ -123,8 +123,7 @@ def tune(
     finally:
         bench.snapshot.restore()
     found = plans.at(*search.result())
-    _warn_if_training_never_helped(trials, surveyed.held_out)
-    notes += _notes(trials, validate is not None)
+    notes += _notes(trials, surveyed.held_out)
     rates_of = peaks(era_of(found), bench.tensors)
     return Tuning(found, tuple(trials), bench.calls / length, rates_of, tuple(notes))
 
@@ -196,15 +195,8 @@ def _updates(trials: list[Trial], left: int, length: int) -> int:
     return count and length - math.ceil(max(count * length - left, 0) / min(count, 2))
 
 
-def _warn_if_training_never_helped(trials: list[Trial], before: float | None) -> None:
-    if trials and before is not None and before < min(trial.loss for trial in trials) < math.inf:
-        warn(
-            "`validate` was higher after every trial than before training. The lowest value wins, "
-            "so if it is an accuracy, return a loss instead. Otherwise no trial helped."
-        )
-
-
-def _notes(trials: list[Trial], has_validation: bool) -> Iterator[str]:
+def _notes(trials: list[Trial], before: float | None) -> Iterator[str]:
+    """`before` is what `validate` gave at the start, if there is one."""
     if not trials:
         return
     best, rates = min(trials, key=lambda trial: trial.loss), [trial.lr for trial in trials]
@@ -216,5 +208,10 @@ def _notes(trials: list[Trial], has_validation: bool) -> Iterator[str]:
             f"The best trial lies at the edge of what was tried: it has the {which} lr. "
             "A larger budget may find a better one."
         )
-    if not has_validation:
+    if before is None:
         yield "The training loss decided, which cannot see overfitting. Pass `validate`."
+    elif before < best.loss < math.inf:
+        yield (
+            "`validate` was higher after every trial than before training. The lowest value wins, "
+            "so if it is an accuracy, return a loss instead. Otherwise no trial helped."
+        )
