@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -228,6 +229,8 @@ class _Trials:
         groups: list[_Group] = []
         state: dict[Any, Any] = defaultdict(dict)
         memo: dict[int, Any] = {id(heavy): None for heavy in _heavy_in(_attributes(real), 4)}
+        # A compiled extension cannot be copied.
+        memo |= {id(each): each for each in vars(real).values() if isinstance(each, ModuleType)}
         memo |= {id(real): twin, id(real.param_groups): groups, id(real.state): state}
         filled = [group for group in real.param_groups if group["params"]]
         weights = []
