@@ -559,6 +559,7 @@ def a_pipeline_equals_one_process_and_needs_the_whole_model(folder):
             engine.train_batch(iter([(x, x) for x in batch(step)[:4].chunk(2)]))
         return engine
 
+    deepspeed.init_distributed()
     plan = {"lr": 0.01, "total": 4, "schedule": "linear", "rules": [{"role": "input", "lr": 0.1}]}
     optimizer = lrplan.torch.optimizer(model := layers(), plan)
     for step in range(4):
@@ -574,3 +575,4 @@ def a_pipeline_equals_one_process_and_needs_the_whole_model(folder):
             engine.load_checkpoint(folder / "stages")
             ours = dict(trained(engine, range(2, 4)).module.named_parameters())
             assert_equal(engine.module, {name: weights_of(model)[name] for name in ours})
+    deepspeed.utils.groups.mpu = None  # or every later engine would take itself for a stage

@@ -42,7 +42,8 @@ _WHOLE_TENSORS = "Use ZeRO stage 0 in float32, or shard with FSDP2: both keep te
 class Buffers(Engine):
     holds_weights = True
 
-    def __init__(self, binding: TorchBinding, lacks_stages: bool) -> None:
+    def __init__(self, binding: TorchBinding, lacks_stages: bool, in_lockstep: bool) -> None:
+        """`in_lockstep` if the stages of a pipeline reduce their norms group by group."""
         super().__init__(lacks_stages)
         self._binding, groups = binding, binding.groups
         self.names: list[list[str]] = []  # for each of the twin's groups
@@ -56,13 +57,13 @@ class Buffers(Engine):
                 "this optimizer has moments, which DeepSpeed would drop as it flattens the weights",
                 "Give DeepSpeed a new one, and resume with the engine's load_checkpoint.",
             )
-        shares = list(self._shares())
+        shares = list(self._shares(in_lockstep))
         self.names = [names for names, _ in shares]
         self._twin = _twin_of(groups.optimizer, binding.stepper.stock, [g for _, g in shares])
         if type(self._twin) not in _ELEMENTWISE and not works_elementwise(self._twin):
             raise _ruled_out(f"{type(self._twin).__name__} needs whole tensors")
 
-    def _shares(self) -> Iterator[tuple[list[str], ParamGroup]]:
+    def _shares(self, in_lockstep: bool) -> Iterator[tuple[list[str], ParamGroup]]:
         """Split by what selects a parameter, so that new numbers in the plan need no new split."""
         groups, era = self._binding.groups, self._binding.controller.era
         tensors = dict(groups.named_tensors())
@@ -76,7 +77,7 @@ class Buffers(Engine):
         if not groups.attached:  # the user's groups keep their order, for a stock checkpoint
             place = {param.name: at for at, param in enumerate(era.model.params)}
             ordered.sort(key=lambda share: place[share[1][0]])
-        for (at, experts, *_), names in ordered:
+        for (at, experts, *_), names in _evened_out(ordered) if in_lockstep else ordered:
             group = copy_of(groups.optimizer.param_groups[at])
             del group[RUN_KEY]
             group.update({key: list(names) for key in groups.lists & group.keys()})
@@ -195,6 +196,25 @@ class Buffers(Engine):
         for state in self._twin.state.values():
             if "step" in state:  # from a universal checkpoint, all would count up one tensor
                 state["step"] = copy.deepcopy(state["step"])
+
+
+def _evened_out(shares: list[tuple[Any, list[str]]]) -> Iterator[tuple[Any, list[str]]]:
+    """Split until every rank has as many, or the stages would wait for each other for ever."""
+    every: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(every, (len(shares), sum(len(n) for _, n in shares)))
+    most, fewest = max(count for count, _ in every), min(tensors for _, tensors in every)
+    if fewest < most:
+        raise PlanError(
+            f"ZeRO needs as many groups in every stage, but one has {most} and another has only "
+            f"{fewest} tensors",
+            "Use ZeRO stage 0, divide the layers more evenly, or use fewer rules.",
+        )
+    lacking = most - len(shares)
+    for key, names in shares:
+        cuts = min(lacking, len(names) - 1)
+        lacking -= cuts
+        yield from ((key, [name]) for name in names[:cuts])
+        yield key, names[cuts:]
 
 
 def _twin_of(planned: Optimizer, stock: Any, groups: list[ParamGroup]) -> Optimizer:

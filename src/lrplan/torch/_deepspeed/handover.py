@@ -62,7 +62,7 @@ def _configure(engine: Any, configure: Callable[..., None], given: Any, paramete
     stages = engine.module.num_stages if engine.pipeline_parallelism else 1
     lacks_stages = stages > 1 and not binding.groups.is_stage
     if engine.zero_optimization() or engine.get_data_types()[0] is not torch.float32:
-        buffers = Buffers(binding, lacks_stages)
+        buffers = Buffers(binding, lacks_stages, stages > 1 and engine.zero_optimization())
         _allow_as_stock(engine, configure, buffers, parameters)
         buffers.follow(engine.optimizer)
         binding.engine = buffers
