@@ -126,5 +126,5 @@ def test_it_tells_of_a_live_total_and_of_adjustments_that_end():
     run.scale(0.1, "head")
     found = tools.diff(run, PLAN | {"lr": 0.05})
     assert "total 40" in found.remark
-    assert 'a new peak ends the adjustments of: "head.weight", "head.bias"' in found.changes
+    assert 'a new peak ends the adjustments of "head.weight", "head.bias"' in found.remark
     assert found.rates["head.bias"][1] == close(5 * found.rates["head.bias"][0])

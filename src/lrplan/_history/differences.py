@@ -52,14 +52,15 @@ def parameter_differences(old: Era, new: Era) -> list[str]:
         "now frozen outside the plan": [p.name for was, p in pairs if p.frozen and not was.frozen],
         "no longer frozen outside the plan": [p.name for was, p in pairs if was.frozen > p.frozen],
         "now of another kind": [p.name for was, p in pairs if p.kind != was.kind],
-        "a new peak ends the adjustments of": [
-            name
-            for name, was in former.items()
-            if old.group_of(was).factor != 1 == new.group_of(name).factor
-            and not new.group_of(name).user_frozen
-        ],
     }
     return [f"{sort}: {some(names)}" for sort, names in sorts.items() if names]
+
+
+def ended_adjustments(old: Era, new: Era) -> list[str]:
+    """A line, if there are any: a lower `lr` may then raise a rate."""
+    pairs = ((n, old.group_of(was), new.group_of(n)) for n, was in former_names(old, new).items())
+    names = [n for n, was, now in pairs if was.factor != 1 == now.factor and not now.user_frozen]
+    return [f"a new peak ends the adjustments of {some(names)}"] if names else []
 
 
 def rate_differences(old: Era, new: Era, step: int) -> dict[tuple[str, str], list[str]]:
@@ -95,6 +96,7 @@ def report(old: Era, new: Era) -> str:
     what = f"the plan changed at update {step:,} (on_change: {mode}{blend})"
     lines = [what if mode else f"the parameters changed at update {step:,}"]
     lines += _first(new.event["changes"], 2 * _MOST_GROUPS, "changes")
+    lines += ended_adjustments(old, new)
     changes = [
         f"  {summary(names)}: {had} -> {gets}"
         for (had, gets), names in rate_differences(old, new, step).items()

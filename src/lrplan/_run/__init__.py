@@ -1,6 +1,6 @@
 """The live run, and the one door through which bindings and tools reach the core."""
 
-from lrplan._history.differences import plan_differences
+from lrplan._history.differences import ended_adjustments, plan_differences
 from lrplan._history.handover import former_names
 from lrplan._history.timeline import Change, Timeline
 from lrplan._rates.era import Era

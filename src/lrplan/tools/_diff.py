@@ -19,6 +19,7 @@ from lrplan._run import (
     TotalLike,
     Units,
     controller_of,
+    ended_adjustments,
     former_names,
     plan_differences,
 )
@@ -165,6 +166,7 @@ def _resumed(old: Timeline, request: Request, model: Model, at: int | str | None
     }
     rates = {name: pair for name, pair in pairs.items() if not math.isclose(*pair, rel_tol=1e-12)}
     remark = "" if rates else f"\nNo rate differs at update {step:,}."
+    remark += "".join(f"\nNote that {line}." for line in ended_adjustments(old.era, new.era))
     assert new.era.event
     return Difference(step, new.era.event["changes"], rates, remark)
 
