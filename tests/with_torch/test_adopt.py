@@ -113,6 +113,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # an older SequentialLR passes it itself
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_becomes_the_phases_that_a_person_would_write(name, model):
     build, expected = SCHEDULERS[name]
@@ -336,9 +337,7 @@ def test_a_plateau_cuts_at_the_same_observations(options, model):
 
 def test_the_arguments_are_left_as_they_were(model):
     optimizer = AdamW(model.parameters(), torch.tensor(0.01))
-    scheduler = L.SequentialLR(
-        optimizer, [L.LinearLR(optimizer), L.CosineAnnealingLR(optimizer, 15)], [5]
-    )
+    scheduler = L.CosineAnnealingLR(optimizer, 20)
     model.stem.weight.grad = torch.ones_like(model.stem.weight)
 
     def state():
@@ -350,7 +349,18 @@ def test_the_arguments_are_left_as_they_were(model):
         optimizer, model, plan.replace(rules={"match": "stem", "frozen": True}), scheduler
     )
     assert state() == before
-    assert (plan.lr, plan.to_dict()["total"], plan.schedule[1]._name) == (0.01, 20, "cosine")
+    assert (plan.lr, plan.to_dict()["total"], plan.schedule[0]._name) == (0.01, 20, "cosine")
+
+
+def test_a_rate_that_is_one_tensor_with_its_peak_is_refused(model):
+    optimizer = AdamW(model.parameters(), torch.tensor(0.01))
+    parts = [L.LinearLR(optimizer), L.CosineAnnealingLR(optimizer, 15)]
+    scheduler, [group] = L.SequentialLR(optimizer, parts, [5]), optimizer.param_groups
+    if group["lr"] is not group["initial_lr"]:  # an older torch has joined them already
+        assert plan_of(optimizer, model, scheduler).lr == 0.01
+        group["lr"] = group["initial_lr"]
+    with refused("one tensor", "float"):
+        plan_of(optimizer, model, scheduler)
 
 
 def test_a_function_may_be_a_method_of_a_model_that_cannot_be_copied(model):

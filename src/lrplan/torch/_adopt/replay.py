@@ -34,6 +34,11 @@ class Copies:
     """Of optimizers and their schedulers, as before the first update. They share the weights."""
 
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+        for group in (group for each in optimizers for group in each.param_groups):
+            if isinstance(group["lr"], Tensor) and group["lr"] is group.get("initial_lr"):
+                # As an older torch's SequentialLR leaves it.
+                reason = "the rate and its peak are one tensor, so each step rewrites the peak"
+                raise PlanError(reason, "Give the optimizer its lr as a float.")
         memo = {id(each): each for each in _shared(optimizers, schedulers)}
         memo |= {id(tensor): as_written(tensor) for tensor in _scalars(optimizers, schedulers)}
         self.groups: list[ParamGroup] = []
