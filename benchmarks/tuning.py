@@ -76,6 +76,10 @@ def range_test(task):
     return lrplan.torch.find(model, optimizer, loss, batches, progress=False).suggestion
 
 
+def shown(name, excess):
+    return f"{excess:+.0%}" if name == "find" else f"{excess:+.1%}"
+
+
 def row(task):
     """Print the task's line of the table, and give each contender's excess over the grid's loss."""
     (winner, best_rate), suggestion = grid(task), range_test(task)
@@ -91,7 +95,7 @@ def row(task):
     cells = [
         task.name + " \\*" * task.set_aside,
         f"{mean:.3g} ± {statistics.stdev(grids) / mean:.1%}",
-        *(f"{excess[name]:+.1%}" if name in excess else "none" for name in plans),
+        *(shown(name, excess[name]) if name in excess else "none" for name in plans),
         f"{suggestion / best_rate:.2g}" if suggestion else "none",
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -106,5 +110,5 @@ def tuning():
     print(f"| task | grid | {' | '.join(names)} | find's rate |\n{'|---' * (len(names) + 3)}|")
     rows = [row(task) for task in TASKS]
     means = (statistics.fmean(each[name] for each in rows if name in each) for name in names)
-    print(f"| mean | | {' | '.join(f'{mean:+.1%}' for mean in means)} | |")
+    print(f"| mean | | {' | '.join(map(shown, names, means))} | |")
     torch.set_num_threads(threads)

@@ -10,7 +10,7 @@ from language_model import GPT, batches, held_out_loss
 
 import lrplan.torch
 
-RATES = {"adamw": (3e-3, 1e-2, 3e-2), "muon": (3e-3, 1e-2, 3e-2)}
+RATES = {"adamw": (1e-3, 3e-3, 1e-2), "muon": (3e-3, 1e-2, 3e-2)}
 PLAN = lrplan.Plan(
     lr=1e-2,
     weight_decay=0.1,

@@ -91,7 +91,7 @@ def swept(curve, **keys):
 def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
     noise = random.Random(seed)
     found = swept(lambda peak: (0.1 if 1e-3 < peak < 0.4 else 2) * noise.uniform(0.5, 1.5))
-    assert found.suggestion == close(0.02 / 6, rel=0.4)
+    assert found.suggestion == close(0.02 / 5, rel=0.4)
 
 
 def test_noise_alone_gives_no_suggestion_but_a_reason(capsys):
@@ -104,7 +104,7 @@ def test_noise_alone_gives_no_suggestion_but_a_reason(capsys):
 
 def test_the_sweep_goes_on_past_1_until_the_loss_rises():
     found = swept(lambda peak: 1 if 3 < peak < 48 else 2, progress=False)
-    assert found.suggestion == close(12 / 6, rel=0.3)  # the peaks are 18% apart
+    assert found.suggestion == close(12 / 5, rel=0.3)  # the peaks are 18% apart
     assert 48 < found.peaks[-1] < 200
     assert swept(lambda peak: 2, high=1, progress=False).peaks[-1] == close(1)
 

@@ -34,7 +34,7 @@ class RangeTest:
     Args:
         peaks: The values of the plan's `lr` that were tried, in order.
         losses: The loss at each, smoothed.
-        suggestion: A peak to train with: a sixth of the middle of the range where the loss was
+        suggestion: A peak to train with: a fifth of the middle of the range where the loss was
             low. None if the losses do not tell.
         reason: Why there is no suggestion.
     """

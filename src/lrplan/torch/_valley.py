@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _WINDOW = 0.65  # the losses are averaged over this many decades of the rate
 _RIM = 0.25  # the valley ends at this share of its depth
-_BELOW = 6  # a short sweep bears higher rates than a whole run
+_BELOW = 5  # a short sweep bears higher rates than a whole run
 
 
 class Reading(NamedTuple):
