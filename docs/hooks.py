@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 from mkdocs.structure.files import File
@@ -35,7 +36,9 @@ def directives(name):
     """mkdocstrings ignores `__all__` in a module that it imports rather than parses."""
     module = importlib.import_module(name)
     for member in module.__all__:
-        if inspect.ismodule(getattr(module, member)):
+        if inspect.ismodule(value := getattr(module, member)):
             yield from directives(f"{name}.{member}")
+        elif typing.get_origin(value):  # it would be looked up in `typing`
+            yield f"\n### `{name}.{member}`\n\n{value.__doc__}\n\n"
         else:
             yield f"\n::: {name}.{member}\n\n"
