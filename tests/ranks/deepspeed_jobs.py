@@ -487,6 +487,10 @@ def ways_around_the_plan_are_refused(folder):
     lrplan.torch.attach(engine.optimizer, model, {"lr": 0.01})
     with refused("was not set up with the plan"):
         train(engine, [0])
+    optimizer = lrplan.torch.optimizer(model := Net(), PLAN)
+    engine_for(1, model=model, optimizer=optimizer)
+    with refused("Call find before deepspeed.initialize"):
+        lrplan.torch.find(model, optimizer, lambda x: loss_of(model, x), [batch(0)])
 
     model = Net()
     optimizer = lrplan.torch.optimizer(model, PLAN)
@@ -575,4 +579,10 @@ def a_pipeline_equals_one_process_and_needs_the_whole_model(folder):
             engine.load_checkpoint(folder / "stages")
             ours = dict(trained(engine, range(2, 4)).module.named_parameters())
             assert_equal(engine.module, {name: weights_of(model)[name] for name in ours})
+    uneven = deepspeed.pipe.PipelineModule(
+        [nn.Linear(3, 3, bias=False), Net()], num_stages=2, loss_fn=loss, partition_method="uniform"
+    )
+    plan = {"lr": 0.01, "rules": [{"kind": "bias", "lr_mult": 2, "optional": True}]}
+    with refused("as many groups in every stage"):
+        engine_for(1, plan, uneven, gradient_clipping=0)
     deepspeed.utils.groups.mpu = None  # or every later engine would take itself for a stage
