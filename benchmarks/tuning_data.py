@@ -43,6 +43,17 @@ def letters(kind, length=32):
 
 
 @functools.cache
+def masked_letters():
+    """Stretches of the manual with a fifth of their letters hidden, and those letters."""
+    random, splits = seeded(2), []
+    for rows, _ in letters("manual"):
+        rows = rows.reshape(-1, 16)
+        hidden = torch.rand(rows.shape, generator=random) < 0.2
+        splits.append((rows.masked_fill(hidden, LETTERS), rows.masked_fill(~hidden, -100)))
+    return splits
+
+
+@functools.cache
 def digits(size, channels=1, noise=0.0, held_out=2):
     """Handwritten digits, each several times over: turned, shifted, scaled and with noise."""
     data, random = load_digits(), seeded(1)

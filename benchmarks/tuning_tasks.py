@@ -13,7 +13,7 @@ from torch import nn
 import lrplan.torch
 
 RESNET, MINILM = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
-DINO = "facebook/dinov2-small"
+DINO, DISTILBERT = "facebook/dinov2-small", "distilbert/distilbert-base-uncased"
 PLAN = {
     "weight_decay": 0.01,
     "schedule": [{"warmup": "10%"}, "cosine"],
@@ -112,6 +112,33 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(self.tokens(x))[0])
 
 
+class Masked(nn.Module):
+    """Torch's own encoder, with norms after its layers and with dropout. It fills in letters."""
+
+    def __init__(self, width=48):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(data.LETTERS + 1, width), nn.Embedding(16, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(width, data.LETTERS)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.tokens(x) + self.positions.weight))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+        def stage(kind, inputs, outputs, *sizes):
+            return nn.Sequential(kind(inputs, outputs, *sizes), nn.GroupNorm(4, outputs), nn.SiLU())
+
+        self.stem, self.down = stage(nn.Conv2d, 3, 16, 3, 1, 1), stage(nn.Conv2d, 16, 32, 4, 2, 1)
+        self.up, self.out = stage(nn.ConvTranspose2d, 32, 16, 2, 2), nn.Conv2d(32, 3, 3, 1, 1)
+
+    def forward(self, x):
+        return self.out(torch.cat([near := self.stem(x), self.up(self.down(near))], 1))
+
+
 def cnn():
     def stage(inputs, outputs, stride):
         return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()
@@ -144,6 +171,12 @@ class WithHead(nn.Module):
         return self.head(self.features(self.body, x))
 
 
+def with_fewer_tokens(body, name):
+    table = body.get_input_embeddings().weight.detach()[data.snippets(name)[1]]
+    body.set_input_embeddings(nn.Embedding.from_pretrained(table, freeze=False))
+    return body
+
+
 @functools.cache
 def pretrained(name):
     """The first layers of a public model, or a small GPT that has read Python's manual."""
@@ -159,9 +192,9 @@ def pretrained(name):
             return AutoModel.from_pretrained(name, num_hidden_layers=1, use_mask_token=False)
         if name == MINILM:
             body = AutoModel.from_pretrained(name, num_hidden_layers=1, add_pooling_layer=False)
-            table = body.get_input_embeddings().weight.detach()[data.snippets(name)[1]]
-            body.set_input_embeddings(nn.Embedding.from_pretrained(table, freeze=False))
-            return body
+            return with_fewer_tokens(body, name)
+        if name == DISTILBERT:
+            return with_fewer_tokens(AutoModel.from_pretrained(name, n_layers=1), name)
         task = Task(name, lambda: Gpt(True), lambda: data.letters("manual"), 1500, 16)
         return task.train(task.plan | {"lr": 5e-3}, seed=0)
 
@@ -176,6 +209,12 @@ def minilm():
 
 def dino():
     return WithHead(pretrained(DINO), lambda body, x: body(x)[0].mean(1), 384, 10)
+
+
+def distilbert():
+    model = WithHead(pretrained(DISTILBERT), lambda body, x: body(x)[0].mean(1), 768, 8)
+    model.head = nn.Sequential(nn.Linear(768, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 8))
+    return model
 
 
 def with_lora(model, *layers, trained=()):
@@ -228,8 +267,8 @@ TASKS = [
     Task("CNN, SGD", lenet, small_digits, 250, 32, SGD, grid=(1e-3, 1)),
     Task("CNN with BatchNorm, SGD", cnn, small_digits, 200, 32, SGD, grid=(3e-3, 3)),
     Task("GPT, Muon", Gpt, text("source"), 150, 12, {"optimizer": "muon"}),
-    Task("LSTM", Recurrent, text("source"), 200, 12, set_aside=True),
-    Task("denoiser", denoiser, data.patches, 400, 32, criterion=F.mse_loss, set_aside=True),
+    Task("LSTM", Recurrent, text("source"), 200, 12),
+    Task("denoiser", denoiser, data.patches, 400, 32, criterion=F.mse_loss),
     Task(
         "DINOv2, LoRA, new head",
         lambda: with_lora(dino(), "query", "value", "fc1", trained=["head"]),
@@ -237,6 +276,25 @@ TASKS = [
         80,
         16,
         head="head",
+    ),
+    Task("masked letters", Masked, data.masked_letters, 200, 24, set_aside=True),
+    Task(
+        "U-Net, linear decay",
+        UNet,
+        data.patches,
+        200,
+        16,
+        {"schedule": [{"warmup": "5%"}, "linear"], "weight_decay": 0.1},
+        criterion=F.l1_loss,
+        set_aside=True,
+    ),
+    Task(
+        "DistilBERT, head of two layers",
+        distilbert,
+        lambda: data.snippets(DISTILBERT)[0],
+        50,
+        12,
+        **FINE,
         set_aside=True,
     ),
 ]

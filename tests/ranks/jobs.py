@@ -233,3 +233,21 @@ def bind_before_the_process_group_exists():
     for rule in ({"frozen_until": 1}, {"frozen": True}):
         model, plan = Net(), {"lr": 1, "rules": [{"match": "stem", **rule}]}
         BOUND_EARLY.append((model, lrplan.torch.optimizer(model, plan)))
+
+
+def tune_finds_one_plan_for_all_ranks(folder):
+    """Each rank has other data, and under FSDP2 other weights. Their batches make up the whole."""
+
+    def tuned(model, share):
+        def loss(step):
+            return (model(share(batch(step))) - 1).square().mean()
+
+        plan, keys = {"schedule": "cosine"}, {"total": 20, "budget": 2, "progress": False}
+        return lrplan.torch.tune(model, plan, loss, range(20), **keys)
+
+    single = tuned(Net(), lambda x: x)
+    for model in (DDP(Net()), sharded(Net())):
+        found = tuned(model, lambda x: x.chunk(2)[dist.get_rank()])
+        assert_ranks_agree(found.plan.to_dict())
+        assert found.plan.lr == close(single.plan.lr, rel=0.1)
+        assert_same_weights(gathered(model), Net())

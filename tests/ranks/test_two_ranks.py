@@ -26,6 +26,7 @@ JOBS = [
     "jobs.an_edit_and_a_metric_reach_all_ranks_at_one_update",
     "jobs.ranks_that_disagree_are_all_told_without_a_collective",
     "jobs.an_earlier_attempts_edits_are_not_replayed",
+    "jobs.tune_finds_one_plan_for_all_ranks",
     "scale_jobs.a_pipeline_equals_one_process_and_resumes",
     "scale_jobs.stages_take_edits_and_metrics_together_and_are_told_only_if_they_differ",
     "scale_jobs.a_stage_without_the_whole_is_refused",

@@ -211,3 +211,56 @@ def test_a_loss_that_cannot_be_trained_on_is_refused(spoil, said):
     with refused(said):
         tune(model, loss=lambda step: spoil(loss_of(model)(step)))
     assert_same_weights(model, Net())
+
+
+def test_a_part_that_was_held_back_is_sped_up_beside_the_rest():
+    """The table counts for little in the output, so it has far to go. No first guess sees that."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"net": Net(), "table": nn.Embedding(8, 2)})
+    offsets = torch.randn(8, 2)
+
+    def loss(step):
+        return loss_of(model["net"])(step) + (model["table"].weight / 50 - offsets).square().mean()
+
+    def table_over_net(plan):
+        found = rates(model, plan)
+        return found["table.weight"] / found["net.blocks.0.fc.weight"]
+
+    found = tune(model, loss=loss, validate=lambda: sum(map(loss, range(-8, 0))) / 8)
+    assert table_over_net(found.plan) > 3 * table_over_net(found.trials[0].plan)
+
+
+def test_layers_before_a_batch_norm_start_faster():
+    def first_lr(mode):
+        torch.manual_seed(0)
+        hidden = nn.Linear(3, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU()
+        model = nn.Sequential(*hidden, nn.Linear(32, 2)).train(mode)
+        return tune(model, budget=1).trials[0].lr
+
+    assert first_lr(True) > 1.5 * first_lr(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64])
+def test_other_types_of_weights(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8, dtype=dtype), nn.Linear(8, 2, dtype=dtype))
+
+    def loss(step):
+        x = batch(step).to(dtype)
+        return (model(x) - x[:, :2]).abs().square().mean()
+
+    found = tune(model, loss=loss, validate=lambda: loss(-1))
+    assert min(trial.loss for trial in found.trials) < loss(-1).item() / 10
+
+
+def test_sparse_gradients():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 8, sparse=True), nn.Linear(8, 1))
+
+    def loss(step):
+        rows = torch.arange(step, step + 8) % 20
+        return (model(rows)[:, 0] - rows % 2).square().mean()
+
+    plan = {"schedule": "cosine", "optimizer": {"sgd": {"momentum": 0.9}}}
+    found = tune(model, plan, loss, validate=lambda: loss(0))
+    assert min(trial.loss for trial in found.trials) < loss(0).item() / 10

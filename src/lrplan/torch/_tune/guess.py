@@ -15,9 +15,10 @@ from lrplan.torch._tune.survey import BODY, Facts, Survey
 # These are for a run whose schedule, squared, sums to _LENGTH. Longer runs get less.
 _LENGTH = 50
 _UNTRAINED, _PRETRAINED = 0.2, 0.11
-_HEAD = 3  # over its number of inputs
+_SCALE_FREE = 2.2  # such matrices bear this much more, since their growth does no harm
+_HEAD = 0.1  # over the fourth root of its number of inputs
 _TABLES = 4  # a new table's least size, over the typical matrix's
-_ZEROS = 0.5  # the size of a matrix of zeros, times the root of its number of inputs
+_RAREST = 6  # beyond this, a table's rarely used rows earn it no more
 _MOST_PARTS = 20
 
 
@@ -51,19 +52,18 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     beside_weights = _typical([steps[name] / sizes[name] for name in body])
     beside_loss = sum(steps[name] * facts[name].pull for name in facts) / (abs(survey.start) or 1)
     lr = boldness / math.sqrt(beside_weights * max(beside_loss, beside_weights / 10) or 1)
+    lr *= _SCALE_FREE ** statistics.fmean(facts[name].is_scale_free for name in body)
 
     if era.group_of(body[0]).optimizer.name == "sgd" and not era.group_of(body[0]).trust:
         # As new weights grow, so do their gradients. Before a norm they shrink instead.
-        has_norms = any(param.kind == "norm" for param in era.model.params)
-        lr *= (2 if has_norms else 0.25) ** untrained
+        lr *= (2 if _has_norms(era) else 0.25) ** untrained
 
     heads = [n for n in facts if facts[n].sort == "head" and is_normalised(era.group_of(n))]
     if heads := [n for n in heads if era.model.by_name[n].kind == "matrix" and facts[n].pull]:
-        asked = _HEAD * shortness / _typical([fan_in(era, name) * steps[name] for name in heads])
-        # Or, where its outputs are small, as much as one update could change the loss by.
-        asked = min(
-            asked, abs(survey.start) / sum(steps[n] * facts[n].pull for n in heads) or asked
-        )
+        asked = _HEAD * shortness / _typical([fan_in(era, n) ** 0.25 * steps[n] for n in heads])
+        # Or, where its outputs are small, by how much one update could change the loss.
+        pull = sum(steps[name] * facts[name].pull for name in heads)
+        asked = min(asked, 2.5 * abs(survey.start) / pull or asked)
         if heads[0] in ratios and parts[0].sort != "head":
             parts = [
                 p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts
@@ -75,6 +75,10 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
 
 def _those(facts: Mapping[str, Facts], holds: Callable[[Facts], bool]) -> list[str]:
     return [name for name in facts if holds(facts[name])] or list(facts)
+
+
+def _has_norms(era: Era) -> bool:
+    return any(param.kind == "norm" for param in era.model.params)
 
 
 def _typical(values: list[float]) -> float:
@@ -91,19 +95,25 @@ def _shortness(era: Era, name: str) -> float:
 
 def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
     """A matrix's size is its weights'. That of the rest says less of how far they go."""
-    body = _those(facts, lambda each: each.sort == "matrices")
+    body = _those(facts, lambda each: each.sort in ("first", "matrices"))
     typical = _typical([facts[name].weight for name in body])
     gains = _typical([each.weight for each in facts.values() if each.sort == "norms"])
     tables = [name for name in facts if facts[name].sort == "embeddings"] or body
-    table = facts[max(tables, key=lambda name: math.prod(era.model.by_name[name].shape))]
+    counts = {name: math.prod(era.model.by_name[name].shape) for name in tables}
+    table = facts[max(tables, key=counts.__getitem__)]
+    table_size = max(table.weight, typical * (_TABLES if table.is_untrained else 1))
+    if table.is_untrained and not _has_norms(era):  # nothing then undoes its growth
+        table_size = math.sqrt(table_size * typical)
+    # A batch moves only the rows that it uses, so the fewer those are, the farther they may go.
+    rarity = table.gradient * max(counts.values()) / (2 * table.pull or math.inf)
     by_sort = {
         "norms": math.sqrt(typical * max(gains, typical)),
-        "embeddings": max(table.weight, typical * (_TABLES if table.is_untrained else 1)),
+        "embeddings": table_size * math.sqrt(min(max(rarity, 1), _RAREST)),
     }
     sizes, alike = {}, defaultdict(list)
     for name, each in facts.items():
         if each.sort in BODY:
-            sizes[name] = each.weight or _ZEROS / math.sqrt(fan_in(era, name))
+            sizes[name] = each.weight or typical
             alike[template(name), era.model.by_name[name].shape, each.sort].append(name)
         else:
             sizes[name] = by_sort.get(each.sort, typical)
@@ -125,7 +135,7 @@ def _wanted(
             pools[group.optimizer.name].append(name)
     # The first gradients say too little of later ones to set SGD's layers apart by.
     for names in pools.values():
-        matrices = _those({name: facts[name] for name in names}, lambda f: f.sort == "matrices")
+        matrices = _those({n: facts[n] for n in names}, lambda f: f.sort in ("first", "matrices"))
         wanted |= dict.fromkeys(names, 1 / _typical([strides[n] / sizes[n] for n in matrices]))
     return wanted
 
@@ -141,8 +151,7 @@ def _parts(wanted: Mapping[str, float], facts: Mapping[str, Facts]) -> list[Part
         alike: dict[tuple[str, Hashable], list[str]] = {(facts[middle].sort, 0): []}
         for name, ratio in wanted.items():
             place = round(math.log(ratio / wanted[middle]) / width)
-            joins = facts[name].sort == "vectors" and not place
-            alike.setdefault((facts[middle if joins else name].sort, place), []).append(name)
+            alike.setdefault((facts[name].sort, place), []).append(name)
         if len(alike) <= _MOST_PARTS:
             break
         width *= 1.5

@@ -1,17 +1,18 @@
 """Which rates to try next, and which to keep."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from lrplan.torch._tune import bowl
-from lrplan.torch._tune.survey import BODY, Survey
+import numpy as np
+
+from lrplan.torch._tune.bowl import STEP, Bowls, Point
+from lrplan.torch._tune.guess import Part
+from lrplan.torch._tune.survey import Survey
 from lrplan.torch._tune.trials import Outcome
 
-_DRIFT = 0.96  # at the best rate
-_OWN_DRIFT = {"head": 0.85, "norms": 1.15}  # beside the matrices'
-_SLACK = math.log(1.15)  # a part's drift may be off by this much
+# How much a sort usually matters. The others matter a half.
+_SHARES = {"matrices": 1.0, "zeros": 1.0, "norms": 0.25, "vectors": 0.25}
 _FARTHEST = math.log(10)
 
 
@@ -21,117 +22,63 @@ class Rates(NamedTuple):
 
 
 class Search:
-    """First the level of all rates, by `bowl`. Once that is settled, one sort at a time."""
+    """Each trial moves the sorts of all these parts at once. What is in none follows `lr`."""
 
-    def __init__(self, survey: Survey, lr: float, sorts: list[str]) -> None:
-        self._survey, self._first = survey, Rates(lr, dict.fromkeys(sorts, 1.0))
-        self.tried: list[tuple[Rates, Outcome]] = []
-        self._points: list[bowl.Point] = []
+    def __init__(self, survey: Survey, lr: float, parts: Sequence[Part]) -> None:
+        self._idle, self._lr = survey.idle, lr
+        self._sorts = list(dict.fromkeys(part.sort for part in parts)) or ["matrices"]
+        self._index_of = {n: self._sorts.index(part.sort) for part in parts for n in part.names}
+        self._points: list[Point] = []
+        self._glimpses: list[Point] = []
+        self._next = np.zeros(len(self._sorts))
 
-    def proposals(self) -> Iterator[Rates]:
-        """Each one's outcome must be recorded before the next is asked for."""
-        yield self._first
-        while self._seeks_the_level():
-            lr = math.exp(bowl.next_rate(math.log(self._first.lr), self._points))
-            rates, outcome = self._best()
-            yield self._at(lr, rates._replace(factors=self._corrected(rates, outcome)), outcome)
-        yield self.result()
-        for sort in self._first.factors:
-            factor = 3.0 if self._imbalances(self._best()[1]).get(sort, 0) >= 0 else 1 / 3
-            for may_turn in (True, False):
-                while True:
-                    rates = self._best()[0]
-                    yield Rates(rates.lr, {**rates.factors, sort: rates.factors[sort] * factor})
-                    if self._best() is not self.tried[-1]:
-                        break
-                    may_turn = False
-                if not may_turn:
-                    break
-                factor = 1 / factor
+    def proposal(self) -> Rates:
+        if self._points:
+            self._next = self._bowls().next_place()
+        return self._rates(self._next)
 
-    def _seeks_the_level(self) -> bool:
-        return len(self._points) < 3 or not bowl.is_settled(self._points)
-
-    def record(self, rates: Rates, outcome: Outcome) -> None:
-        if not self._seeks_the_level():
-            # A faster part gains by fitting better. If it fits worse, its gain is noise.
-            best, its = self._best()
-            is_faster = any(factor > best.factors[sort] for sort, factor in rates.factors.items())
-            if is_faster and rates.lr == best.lr and outcome.training_loss > its.training_loss:
-                outcome = outcome._replace(gain=-math.inf)
-        self.tried.append((rates, outcome))
-        if self._seeks_the_level():
-            self._points.append(
-                bowl.Point(math.log(rates.lr), outcome.promise, self._hint(outcome))
-            )
+    def record(self, outcome: Outcome) -> None:
+        """Of the last proposal."""
+        self._points.append(Point(self._next, outcome.loss, self._hint(outcome)))
+        if outcome.head_useful < 1:  # that shows what a slower head alone gains, at no cost
+            slower = 2 * math.log(outcome.head_useful) * np.equal(self._sorts, "head")
+            self._glimpses.append(Point(self._next + slower, outcome.loss - outcome.gain))
 
     def result(self) -> Rates:
-        if not self.tried:
-            return self._first
-        rates, outcome = best = self._best()
-        if not any(best is each for each in self.tried[: len(self._points)]):
-            return rates
-        if len(self.tried) == 1:
-            rates = rates._replace(factors=self._corrected(rates, outcome))
-        lr = math.exp(bowl.bottom(math.log(self._first.lr), self._points))
-        return self._at(lr, rates, outcome)
+        return self._rates(self._bowls().bottom() if self._points else self._next)
 
-    def _at(self, lr: float, rates: Rates, outcome: Outcome) -> Rates:
-        """Where the model overfits, the head's rate does not follow the others'."""
-        factors = dict(rates.factors)
-        if "head" in factors and (outcome.head_useful < 1 or _knows_by_heart(outcome)):
-            factors["head"] *= outcome.head_useful**2 * rates.lr / lr
-        return Rates(lr, factors)
+    def _bowls(self) -> Bowls:
+        shares = [_SHARES.get(sort, 0.5) for sort in self._sorts]
+        return Bowls(shares, self._points, self._glimpses)
 
-    def _best(self) -> tuple[Rates, Outcome]:
-        return min(self.tried, key=lambda each: each[1].promise)
+    def _rates(self, place: Any) -> Rates:
+        factors = dict(zip(self._sorts, np.exp(place - place[0]).tolist(), strict=True))
+        return Rates(self._lr * math.exp(place[0]), factors)
 
-    def _hint(self, outcome: Outcome) -> float:
-        """The logarithm of the factor that a trial's own signs ask for."""
+    def _hint(self, outcome: Outcome) -> Any:
+        """For each sort, the logarithm of the factor that a trial's own signs ask for."""
         if math.isinf(outcome.loss):
-            return -_FARTHEST
+            return np.full(len(self._sorts), -_FARTHEST)
+        sums = np.zeros((len(self._sorts), 2))
+        for name, pull in outcome.pulls.items():
+            sums[self._index_of.get(name, 0)] += pull
+        # The signs of a sort that hardly moves the loss are mostly noise, so it leans on the rest.
+        hint, idle = _asked_by(*(sums + 0.1 * sums.sum(0)).T), self._idle
+        knows_by_heart = 0 <= outcome.training_loss < outcome.loss / 3
         if outcome.useful < 1:
-            return 2 * math.log(outcome.useful)
-        hint = min(max(2.2 * math.log(self._drift(outcome) / _DRIFT), -_FARTHEST), _FARTHEST)
-        if self._has_failed(outcome):
-            return min(hint, -bowl.STEP)
-        if _knows_by_heart(outcome) and outcome.head_useful == 1:
-            return min(hint, -bowl.STEP / 2)
+            hint[:] = 2 * math.log(outcome.useful)
+        elif outcome.training_loss > idle - 0.02 * abs(idle) and _asked_by(*sums.sum(0)) < STEP:
+            hint = np.minimum(hint, -STEP)  # it learned nothing, and not for want of moving
+        elif knows_by_heart:
+            hint = np.minimum(hint, 0)
+        elif not outcome.pulls:
+            return None
+        if "head" in self._sorts[1:] and (outcome.head_useful < 1 or knows_by_heart):
+            hint[self._sorts.index("head")] = 2 * math.log(outcome.head_useful)
         return hint
 
-    def _has_failed(self, outcome: Outcome) -> bool:
-        """It learned nothing, and not for want of moving."""
-        idle = self._survey.idle
-        return outcome.training_loss > idle - 0.02 * abs(idle) and self._drift(outcome) < 1.3
 
-    def _drift(self, outcome: Outcome) -> float:
-        by_sort = self._pooled(outcome)
-        return by_sort.get("body") or by_sort.get("all") or _DRIFT
-
-    def _pooled(self, outcome: Outcome) -> dict[str, float]:
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for name, (ratio, share) in outcome.drifts.items():
-            sort = self._survey.facts[name].sort
-            for key in (sort, "all", *(["body"] if sort in BODY else [])):
-                sums[key][0] += share * ratio**2
-                sums[key][1] += share
-        return {key: math.sqrt(s / share) for key, (s, share) in sums.items() if 0 < s < math.inf}
-
-    def _imbalances(self, outcome: Outcome) -> dict[str, float]:
-        by_sort, body = self._pooled(outcome), self._drift(outcome)
-        return {s: math.log(drift / body / _OWN_DRIFT.get(s, 1)) for s, drift in by_sort.items()}
-
-    def _corrected(self, rates: Rates, outcome: Outcome) -> dict[str, float]:
-        """A sort that drifted much farther than the rest was held back by its rate."""
-        factors = dict(rates.factors)
-        if outcome.useful == outcome.head_useful == 1 and not self._has_failed(outcome):
-            for sort, off in self._imbalances(outcome).items():
-                if sort in factors and abs(off) > _SLACK:
-                    factors[sort] *= math.exp(
-                        math.copysign(min(2.5 * (abs(off) - _SLACK), 1.2), off)
-                    )
-        return factors
-
-
-def _knows_by_heart(outcome: Outcome) -> bool:
-    return 0 <= outcome.training_loss < outcome.loss / 3
+def _asked_by(outward: Any, jitter: Any) -> Any:
+    """Over many tasks, the logarithm of the best rate lay about this far from a trial's."""
+    ratio = np.nan_to_num(outward / np.where(jitter > 0, jitter, np.inf))
+    return np.clip(3 * np.arcsinh(ratio / 0.8), -_FARTHEST, _FARTHEST)

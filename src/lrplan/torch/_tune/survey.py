@@ -15,20 +15,21 @@ from lrplan._parameters.roles import roles
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
 from lrplan.torch._ranks import local
-from lrplan.torch._tune.strides import fan_in, magnitudes, mean, rms
+from lrplan.torch._tune.strides import fan_in, magnitudes, mean, products, rms
 from lrplan.torch._tune.trials import Bench
 
-BODY = ("matrices", "zeros")  # among the sorts
+BODY = ("first", "matrices", "zeros")  # among the sorts
 
 
 class Facts(NamedTuple):
     """Of one tensor."""
 
-    sort: str  # head, embeddings, norms, zeros (matrices, as LoRA's B), matrices or vectors
+    sort: str  # head, embeddings, first (matrix), zeros (as LoRA's B), matrices, norms or vectors
     weight: float  # root mean squares
     gradient: float
     pull: float  # the sum of the gradient's magnitudes
     is_untrained: bool
+    is_scale_free: bool  # as before a BatchNorm
 
 
 class Survey(NamedTuple):
@@ -57,6 +58,7 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
                 if tensor.grad is not None:
                     squares[name] += rms(tensor.grad) ** 2 / count
                     pulls[name] += mean(magnitudes(tensor.grad)) * tensor.numel() / count
+        scale_free = {name for name, tensor in tensors.items() if _is_scale_free(tensor)}
     bench.snapshot.rewind()
     _check(losses, sum(pulls.values()), held_out := bench.held_out())
     bench.snapshot.rewind()
@@ -71,7 +73,12 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         if name in outputs if kind == "matrix" else kind == "bias":
             sort = "head" if (name.rpartition(".")[0] or name) in heads else sort
         sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
-        facts[name] = Facts(sort, size, math.sqrt(squares[name]), pulls[name], _is_random(tensor))
+        gradient, is_random = math.sqrt(squares[name]), _is_random(tensor)
+        facts[name] = Facts(sort, size, gradient, pulls[name], is_random, name in scale_free)
+    # A matrix that takes in the data itself often wants another rate than those after it.
+    first, *others = [name for name in facts if facts[name].sort == "matrices"] or [""]
+    if others and not any(each.sort in ("embeddings", "zeros") for each in facts.values()):
+        facts[first] = facts[first]._replace(sort="first")
     idle = statistics.fmean(losses) + (min(blank - losses[0], 0) if is_new else 0)
     return Survey(facts, max(losses), idle, held_out)
 
@@ -122,3 +129,12 @@ def _is_random(tensor: Tensor) -> bool:
     if not (typical := mean(rows)):
         return False
     return mean(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < 3
+
+
+def _is_scale_free(tensor: Tensor) -> bool:
+    """Whether the loss is blind to the length of each row: the gradient is square to them all."""
+    if tensor.dim() < 2 or tensor.grad is None or not tensor.numel():
+        return False
+    slopes = products(tensor.grad, local(tensor.detach()))
+    along = slopes.reshape(-1, tensor.numel() // len(tensor)).sum(1)
+    return mean(along.square()) < 1e-3 * mean(slopes.square()) * tensor.numel() / len(tensor)

@@ -17,25 +17,23 @@ from lrplan.torch._optimizer import PlannedOptimizer
 from lrplan.torch._params.names import entries_of, parts_of
 from lrplan.torch._ranks import mean_over_ranks
 from lrplan.torch._snapshot import Snapshot
-from lrplan.torch._tune.strides import Drift, Odometer, rms
+from lrplan.torch._tune.pulls import Pull, Pulls
+from lrplan.torch._tune.strides import rms
 
 _BLOWN_UP = 10  # times the size of the first loss, over several updates
 _OVERFIT = 0.15  # the gap between training and validation, as a share of the latter
 _MOST_STEPS_BACK = 5
+_NOTICEABLE = 0.005  # the least share of the loss that a step back must gain
 
 
 class Outcome(NamedTuple):
     loss: float  # what decides, and infinite if it diverged
     training_loss: float
     updates: int
-    drifts: dict[str, Drift]
+    pulls: dict[str, Pull]
     useful: float = 1.0  # the share of the way at which validation was best
     head_useful: float = 1.0  # the same, of a new head alone
-    gain: float = 0.0  # by how much that lowered the loss
-
-    @property
-    def promise(self) -> float:
-        return self.loss - self.gain
+    gain: float = 0.0  # by how much the latter lowered the loss
 
 
 class Bench:
@@ -122,7 +120,7 @@ class Bench:
         self, optimizer: PlannedOptimizer, updates: int, start: float, tick: Callable[[], None]
     ) -> Outcome | None:
         run, era = optimizer.run, optimizer._lrplan.controller.era
-        odometer, losses = Odometer(self.tensors, updates), []
+        pulls, losses = Pulls(self.tensors, self.snapshot, updates), []
         window, ceiling = max(updates // 10, min(updates // 2, 10)), start + _BLOWN_UP * abs(start)
         above = 0
         for update, batch in enumerate(self.batches(updates)):
@@ -133,20 +131,20 @@ class Bench:
             above = above + 1 if losses[-1] > ceiling else 0
             if not math.isfinite(losses[-1]) or above > window:
                 return None
-            odometer.note(era, run.step, update)
+            pulls.note(era, run.step, update)
             optimizer.step()
-        training, drifts = statistics.fmean(losses[-window:]), odometer.drifts(era, self.snapshot)
+        training, found = statistics.fmean(losses[-window:]), pulls.found()
         self.snapshot.clear_gradients()
         if (held_out := self.held_out()) is None:
-            return Outcome(training, training, updates, drifts)
+            return Outcome(training, training, updates, found)
         if not math.isfinite(held_out):
             return None
         if held_out - training <= _OVERFIT * abs(held_out):
-            return Outcome(held_out, training, updates, drifts)
+            return Outcome(held_out, training, updates, found)
         # A head that went too far only makes the model too sure of itself, and hides the rest.
         of_head, best = self._walk_back(held_out, 0.7, self.head) if self.head else (1, held_out)
         useful, _ = self._walk_back(best, 0.5)
-        return Outcome(held_out, training, updates, drifts, useful, of_head, held_out - best)
+        return Outcome(held_out, training, updates, found, useful, of_head, held_out - best)
 
     def _walk_back(
         self, best: float, step: float, tensors: list[Tensor] | None = None
@@ -154,7 +152,7 @@ class Bench:
         """Towards the first weights, while validation gains: the share left, and its loss."""
         for steps in range(_MOST_STEPS_BACK):
             self.snapshot.stretch(step, tensors)
-            if (loss := self.held_out()) is None or not loss < best:
+            if (loss := self.held_out()) is None or not loss < best - _NOTICEABLE * abs(best):
                 self.snapshot.stretch(1 / step, tensors)
                 return step**steps, best
             best = loss

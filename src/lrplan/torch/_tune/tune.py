@@ -19,6 +19,7 @@ from lrplan.torch._tune.guess import guess
 from lrplan.torch._tune.plans import Plans, at_rate, own_lr, peaks
 from lrplan.torch._tune.result import Trial, Tuning
 from lrplan.torch._tune.search import Search
+from lrplan.torch._tune.strides import is_steady
 from lrplan.torch._tune.survey import survey
 from lrplan.torch._tune.trials import Bench
 
@@ -97,15 +98,14 @@ def tune(
             surveyed = survey(bench, unit, min(max(length // 25, 1), 4))
             lr, parts = guess(era, surveyed, fixed)
             plans = Plans(plan, parts, era.model)
-            sorts = [part.sort for part in parts if part.sort not in (parts[0].sort, "vectors")]
-            if "head" in sorts:
+            if not any(is_steady(era.group_of(name)) for name in bench.tensors):
+                parts = parts[:1]  # there are no pulls, and losses alone can place only the level
+            if parts and parts[0].sort != "head":
                 bench.head = [bench.tensors[n] for p in parts if p.sort == "head" for n in p.names]
-            search = Search(surveyed, lr, sorted(set(sorts)))
+            search = Search(surveyed, lr, parts)
             try:
-                for rates in search.proposals():
-                    if not (updates := _updates(trials, allowed - bench.calls, length)):
-                        break
-                    tried = plans.at(*rates)
+                while updates := _updates(trials, allowed - bench.calls, length):
+                    tried = plans.at(*search.proposal())
                     assert isinstance(tried.lr, float)
                     bar.update(task, description=f"Trial {len(trials) + 1}, at lr {tried.lr:.2g}")
                     outcome = bench.trial(
@@ -114,7 +114,7 @@ def tune(
                         surveyed.start,
                         lambda: bar.update(task, completed=bench.calls),
                     )
-                    search.record(rates, outcome)
+                    search.record(outcome)
                     trials.append(Trial(tried, tried.lr, *outcome[:3]))
                 bar.update(task, description="Tuned", completed=allowed)
             except KeyboardInterrupt:
