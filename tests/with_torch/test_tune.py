@@ -264,3 +264,29 @@ def test_sparse_gradients():
     plan = {"schedule": "cosine", "optimizer": {"sgd": {"momentum": 0.9}}}
     found = tune(model, plan, loss, validate=lambda: loss(0))
     assert min(trial.loss for trial in found.trials) < loss(0).item() / 10
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", {"sgd": {"momentum": 0.9}}])
+def test_a_linear_probe_on_faint_features(optimizer):
+    """Its weights must grow far beyond their first size."""
+    points = torch.randn(TOTAL + 1, 64, 8, generator=torch.Generator().manual_seed(0))
+    labels = (points[..., :4] + points[..., 4:]).argmax(-1)
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4, bias=False)
+
+    def loss(at):
+        return nn.functional.cross_entropy(model(points[at] / 10), labels[at])
+
+    start, plan = loss(TOTAL).item(), PLAN | {"optimizer": optimizer, "weight_decay": 0}
+    found = tune(model, plan, loss, validate=lambda: loss(TOTAL))
+    assert min(trial.loss for trial in found.trials) < start / 4
+
+
+def test_the_report_shows_how_the_trials_differ():
+    found = tune(Net())
+    lines = [line.split() for line in str(found).splitlines()]
+    header = next(line for line in lines if line[:1] == ["trial"])
+    for row, trial in zip(lines[lines.index(header) + 1 :], found.trials, strict=False):
+        factor = next((rule.lr_mult for rule in trial.plan.rules if rule.name == "head"), 1)
+        assert row[header.index("head")] == f"x{factor:g}"
+    assert "head: head." in str(found)

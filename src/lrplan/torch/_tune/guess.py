@@ -55,8 +55,10 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     lr *= _SCALE_FREE ** statistics.fmean(facts[name].is_scale_free for name in body)
 
     if era.group_of(body[0]).optimizer.name == "sgd" and not era.group_of(body[0]).trust:
-        # As new weights grow, so do their gradients. Before a norm they shrink instead.
-        lr *= (2 if _has_norms(era) else 0.25) ** untrained
+        if facts[body[0]].sort == "head":  # a linear model, so Polyak's step suits it
+            lr = 1 / (beside_loss or 1 / lr)
+        else:  # As new weights grow, so do their gradients. Before a norm they shrink instead.
+            lr *= (2 if _has_norms(era) else 0.25) ** untrained
 
     heads = [n for n in facts if facts[n].sort == "head" and is_normalised(era.group_of(n))]
     if heads := [n for n in heads if era.model.by_name[n].kind == "matrix" and facts[n].pull]:

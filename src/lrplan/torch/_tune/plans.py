@@ -55,13 +55,15 @@ class Plans:
         return at_rate(self._plan, rounded(lr), added)
 
 
-def peaks(era: Era, names: Iterable[str]) -> tuple[tuple[str, str], ...]:
+def peaks(era: Era, trained: Iterable[str]) -> tuple[tuple[str, str], ...]:
     """A line for each rule that gives a rate, and for the rest. Layer decay makes it a range."""
     by_rule = defaultdict(list)
-    for name in names:
+    for name in trained:
         by_rule[dict(era.resolutions[name].winners).get("lr")].append(name)
     lines = []
-    for those in by_rule.values():
+    for rule, those in by_rule.items():
         low, high = (pick(era.group_of(name).peak for name in those) for pick in (min, max))
-        lines.append((f"{low:.2g}" + f" to {high:.2g}" * (low != high), summary(those, 58)))
+        label = rule is not None and era.request.plan.rules[rule].name
+        names = f"{label}: " * bool(label) + summary(those, 58)
+        lines.append((f"{low:.2g}" + f" to {high:.2g}" * (low != high), names))
     return tuple(lines)

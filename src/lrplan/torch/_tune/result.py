@@ -49,12 +49,17 @@ class Tuning:
         best = min(self.trials, key=lambda trial: trial.loss, default=None)
         lines = [f"lr {self.plan.lr:.2g}, found for the cost of {self.cost:.1f} runs", ""]
         lines += [f"{peak:>18}  {names}" for peak, names in (("peak", "parameters"), *self.parts)]
-        lines += ["", f"{'trial':>7}{'lr':>11}{'loss':>11}{'training':>11}"]
-        for number, trial in enumerate(self.trials, 1):
+        ratios = [{r.name: r.lr_mult for r in trial.plan.rules if r.name} for trial in self.trials]
+        names = dict.fromkeys(name for each in ratios for name in each)
+        varied = [name for name in names if len({each.get(name) for each in ratios}) > 1]
+        heads = "".join(f"{name:>11}" for name in ("lr", *varied, "loss", "training"))
+        lines += ["", f"{'trial':>7}{heads}"] if self.trials else []
+        for number, (trial, each) in enumerate(zip(self.trials, ratios, strict=True), 1):
+            rates = (f"{trial.lr:.2g}", *(f"x{each.get(name, 1):g}" for name in varied))
             result = f"{trial.loss:>11.4g}{trial.training_loss:>11.4g}{'  best' * (trial is best)}"
             if math.isinf(trial.loss):
                 result = f"   diverged by update {trial.updates:,}"
-            lines.append(f"{number:>7}{trial.lr:>11.2g}{result}")
+            lines.append(f"{number:>7}{''.join(f'{rate:>11}' for rate in rates)}{result}")
         return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
 
     def plot(self, path: Any = None) -> Any:

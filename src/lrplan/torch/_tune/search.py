@@ -73,6 +73,8 @@ class Search:
             hint = np.minimum(hint, 0)
         elif not outcome.pulls:
             return None
+        elif outcome.overfits:  # the training loss would ask for ever more
+            hint = np.minimum(hint, _FARTHEST)
         if "head" in self._sorts[1:] and (outcome.head_useful < 1 or knows_by_heart):
             hint[self._sorts.index("head")] = 2 * math.log(outcome.head_useful)
         return hint
@@ -81,4 +83,6 @@ class Search:
 def _asked_by(outward: Any, jitter: Any) -> Any:
     """Over many tasks, the logarithm of the best rate lay about this far from a trial's."""
     ratio = np.nan_to_num(outward / np.where(jitter > 0, jitter, np.inf))
-    return np.clip(3 * np.arcsinh(ratio / 0.8), -_FARTHEST, _FARTHEST)
+    strength = np.arcsinh(ratio / 0.8)
+    hint = np.clip(3 * strength, -_FARTHEST, _FARTHEST)
+    return np.where(strength > 0, np.maximum(hint, 1.2 * strength), hint)

@@ -76,9 +76,11 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         gradient, is_random = math.sqrt(squares[name]), _is_random(tensor)
         facts[name] = Facts(sort, size, gradient, pulls[name], is_random, name in scale_free)
     # A matrix that takes in the data itself often wants another rate than those after it.
-    first, *others = [name for name in facts if facts[name].sort == "matrices"] or [""]
-    if others and not any(each.sort in ("embeddings", "zeros") for each in facts.values()):
-        facts[first] = facts[first]._replace(sort="first")
+    matrices = [name for name in facts if facts[name].sort == "matrices"]
+    first = next((param.name for param in era.model.params if param.kind == "matrix"), None)
+    has_table = any(param.kind == "embedding" for param in era.model.params)
+    if matrices[1:] and matrices[0] == first and not has_table:
+        facts[matrices[0]] = facts[matrices[0]]._replace(sort="first")
     idle = statistics.fmean(losses) + (min(blank - losses[0], 0) if is_new else 0)
     return Survey(facts, max(losses), idle, held_out)
 

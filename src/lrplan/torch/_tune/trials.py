@@ -35,6 +35,10 @@ class Outcome(NamedTuple):
     head_useful: float = 1.0  # the same, of a new head alone
     gain: float = 0.0  # by how much the latter lowered the loss
 
+    @property
+    def overfits(self) -> bool:
+        return self.loss - self.training_loss > _OVERFIT * abs(self.loss)
+
 
 class Bench:
     def __init__(
@@ -139,12 +143,12 @@ class Bench:
             return Outcome(training, training, updates, found)
         if not math.isfinite(held_out):
             return None
-        if held_out - training <= _OVERFIT * abs(held_out):
-            return Outcome(held_out, training, updates, found)
+        if not (outcome := Outcome(held_out, training, updates, found)).overfits:
+            return outcome
         # A head that went too far only makes the model too sure of itself, and hides the rest.
         of_head, best = self._walk_back(held_out, 0.7, self.head) if self.head else (1, held_out)
         useful, _ = self._walk_back(best, 0.5)
-        return Outcome(held_out, training, updates, found, useful, of_head, held_out - best)
+        return outcome._replace(useful=useful, head_useful=of_head, gain=held_out - best)
 
     def _walk_back(
         self, best: float, step: float, tensors: list[Tensor] | None = None
