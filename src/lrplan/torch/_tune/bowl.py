@@ -17,7 +17,7 @@ STEP = math.log(2.5)  # about the way from one trial to the next
 _BOWLS, _CANDIDATES = 4096, 32
 # How far off the first guess and a trial's signs may be: for all sorts together, and for each.
 _GUESS, _SIGNS = (0.8, 0.9), (0.5, 1.0)
-_DEPTH, _NARROWNESS = 0.3, 0.7  # of the usual bowl
+_DEPTH, _NARROWNESS = 0.2, 1.5  # of the usual bowl
 _TRUST = 0.8  # in the losses, since no real bowl has quite this shape
 _CAUTION = 0.4  # the share of the way from the likeliest bottom back to the best trials
 _TIE = 0.02  # trials whose losses differ by about this share are as good as each other
