@@ -181,8 +181,10 @@ def with_fewer_tokens(body, name):
 def pretrained(name):
     """The first layers of a public model, or a small GPT that has read Python's manual."""
     import timm
-    from transformers import AutoModel
+    from transformers import AutoModel, logging
 
+    logging.set_verbosity_error()  # or the layers that are left out are listed amid the table
+    logging.disable_progress_bar()
     with torch.random.fork_rng([]):
         if name == RESNET:
             whole = timm.create_model(name, pretrained=True)
