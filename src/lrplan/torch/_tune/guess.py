@@ -20,6 +20,7 @@ _HEAD = 0.1  # over the fourth root of its number of inputs
 _TABLES = 4  # a new table's least size, over the typical matrix's
 _RAREST = 6  # beyond this, a table's rarely used rows earn it no more
 _MOST_PARTS = 20
+_NONZERO = ("first", "matrices")  # the body's sorts whose weights have a size
 
 
 class Part(NamedTuple):
@@ -97,7 +98,7 @@ def _shortness(era: Era, name: str) -> float:
 
 def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
     """A matrix's size is its weights'. That of the rest says less of how far they go."""
-    body = _those(facts, lambda each: each.sort in ("first", "matrices"))
+    body = _those(facts, lambda each: each.sort in _NONZERO)
     typical = _typical([facts[name].weight for name in body])
     gains = _typical([each.weight for each in facts.values() if each.sort == "norms"])
     tables = [name for name in facts if facts[name].sort == "embeddings"] or body
@@ -137,7 +138,7 @@ def _wanted(
             pools[group.optimizer.name].append(name)
     # The first gradients say too little of later ones to set SGD's layers apart by.
     for names in pools.values():
-        matrices = _those({n: facts[n] for n in names}, lambda f: f.sort in ("first", "matrices"))
+        matrices = _those({n: facts[n] for n in names}, lambda f: f.sort in _NONZERO)
         wanted |= dict.fromkeys(names, 1 / _typical([strides[n] / sizes[n] for n in matrices]))
     return wanted
 

@@ -14,15 +14,7 @@ from torch import Tensor
 from lrplan._run import Era
 from lrplan.torch._ranks import local
 from lrplan.torch._snapshot import Snapshot
-from lrplan.torch._tune.strides import (
-    is_normalised,
-    is_steady,
-    magnitudes,
-    mean,
-    products,
-    rms,
-    stride,
-)
+from lrplan.torch._tune.strides import is_normalised, is_steady, mean, products, rms, stride, total
 
 _SAMPLES = 64  # of a trial's updates
 
@@ -52,9 +44,7 @@ class Pulls:
                 continue
             sizes = (0.0, 0.0) if is_normalised(group) else (rms(tensor), rms(tensor.grad))
             length = rates[era.index_of[name]] * stride(era, name, *sizes)
-            self._jitter[name] += (
-                length * mean(magnitudes(tensor.grad)) * count / len(self._sampled)
-            )
+            self._jitter[name] += length * total(tensor.grad) / len(self._sampled)
             if update in self._late:
                 moved = local(tensor.detach()) - self._snapshot.start_of(tensor)
                 self._outward[name] -= mean(products(tensor.grad, moved)) * count / len(self._late)

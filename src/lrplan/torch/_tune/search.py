@@ -8,7 +8,6 @@ import numpy as np
 
 from lrplan.torch._tune.bowl import STEP, Bowls, Point
 from lrplan.torch._tune.guess import Part
-from lrplan.torch._tune.survey import Survey
 from lrplan.torch._tune.trials import Outcome
 
 # How much a sort usually matters. The others matter a half.
@@ -24,8 +23,9 @@ class Rates(NamedTuple):
 class Search:
     """Each trial moves the sorts of all these parts at once. What is in none follows `lr`."""
 
-    def __init__(self, survey: Survey, lr: float, parts: Sequence[Part]) -> None:
-        self._idle, self._lr = survey.idle, lr
+    def __init__(self, idle: float, lr: float, parts: Sequence[Part]) -> None:
+        """`idle` is a loss that takes no learning."""
+        self._unlearned, self._lr = idle - 0.02 * abs(idle), lr
         self._sorts = list(dict.fromkeys(part.sort for part in parts)) or ["matrices"]
         self._index_of = {n: self._sorts.index(part.sort) for part in parts for n in part.names}
         self._points: list[Point] = []
@@ -63,11 +63,11 @@ class Search:
         for name, pull in outcome.pulls.items():
             sums[self._index_of.get(name, 0)] += pull
         # The signs of a sort that hardly moves the loss are mostly noise, so it leans on the rest.
-        hint, idle = _asked_by(*(sums + 0.1 * sums.sum(0)).T), self._idle
+        hint = _asked_by(*(sums + 0.1 * sums.sum(0)).T)
         knows_by_heart = 0 <= outcome.training_loss < outcome.loss / 3
         if outcome.useful < 1:
             hint[:] = 2 * math.log(outcome.useful)
-        elif outcome.training_loss > idle - 0.02 * abs(idle) and _asked_by(*sums.sum(0)) < STEP:
+        elif outcome.training_loss > self._unlearned and _asked_by(*sums.sum(0)) < STEP:
             hint = np.minimum(hint, -STEP)  # it learned nothing, and not for want of moving
         elif knows_by_heart:
             hint = np.minimum(hint, 0)
@@ -84,5 +84,5 @@ def _asked_by(outward: Any, jitter: Any) -> Any:
     """Over many tasks, the logarithm of the best rate lay about this far from a trial's."""
     ratio = np.nan_to_num(outward / np.where(jitter > 0, jitter, np.inf))
     strength = np.arcsinh(ratio / 0.8)
-    hint = np.clip(3 * strength, -_FARTHEST, _FARTHEST)
-    return np.where(strength > 0, np.maximum(hint, 1.2 * strength), hint)
+    # Only a very strong pull outwards asks for more than _FARTHEST.
+    return np.clip(3 * strength, -_FARTHEST, np.maximum(_FARTHEST, 1.2 * strength))

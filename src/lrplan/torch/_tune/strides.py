@@ -31,6 +31,11 @@ def mean(values: Tensor) -> float:
     return mean_over_ranks(values.sum().item(), values.device) / count if count else 0.0
 
 
+def total(tensor: Tensor) -> float:
+    """The sum of its magnitudes."""
+    return mean(magnitudes(tensor)) * tensor.numel()
+
+
 def rms(tensor: Tensor) -> float:
     return math.sqrt(mean(magnitudes(tensor).square()))
 

@@ -15,7 +15,7 @@ from lrplan._parameters.roles import roles
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
 from lrplan.torch._ranks import local
-from lrplan.torch._tune.strides import fan_in, magnitudes, mean, products, rms
+from lrplan.torch._tune.strides import fan_in, magnitudes, mean, products, rms, total
 from lrplan.torch._tune.trials import Bench
 
 BODY = ("first", "matrices", "zeros")  # among the sorts
@@ -57,7 +57,7 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
             for name, tensor in tensors.items():
                 if tensor.grad is not None:
                     squares[name] += rms(tensor.grad) ** 2 / count
-                    pulls[name] += mean(magnitudes(tensor.grad)) * tensor.numel() / count
+                    pulls[name] += total(tensor.grad) / count
         scale_free = {name for name, tensor in tensors.items() if _is_scale_free(tensor)}
     bench.snapshot.rewind()
     _check(losses, sum(pulls.values()), held_out := bench.held_out())
