@@ -1,10 +1,10 @@
 """Where the best rates lie, given a few noisy trials.
 
 A place has, for each sort of layer, the logarithm of its rate over the first guess. Over the
-places, the logarithm of the loss is a bowl: round at the bottom, with straight sides, and a little
-steeper towards high rates. Its depth is unknown, and so is how much each sort matters. Many bowls
-are drawn, with bottoms near where the first guess and the trials' own signs point. Each is then
-weighed by how well it explains the trials' losses.
+places, the logarithm of the loss is a bowl: round at the bottom, with straight sides. Its depth is
+unknown, and so is how much each sort matters. Many bowls are drawn, with bottoms near where the
+first guess and the trials' own signs point. Each is then weighed by how well it explains the
+trials' losses.
 """
 
 import math
@@ -16,8 +16,8 @@ import numpy as np
 STEP = math.log(2.5)  # about the way from one trial to the next
 _BOWLS, _CANDIDATES = 4096, 32
 # How far off the first guess and a trial's signs may be: for all sorts together, and for each.
-_GUESS, _SIGNS = (0.8, 0.9), (0.5, 1.0)
-_DEPTH, _NARROWNESS = 0.2, 1.5  # of the usual bowl
+_GUESS, _SIGNS = (0.8, 0.9), (0.5, 0.7)
+_DEPTH, _NARROWNESS = 0.2, 1.2  # of the usual bowl
 _TRUST = 0.8  # in the losses, since no real bowl has quite this shape
 _CAUTION = 0.4  # the share of the way from the likeliest bottom back to the best trials
 _TIE = 0.02  # trials whose losses differ by about this share are as good as each other
@@ -123,7 +123,7 @@ def _height(offsets: Any, shares: Any, narrowness: Any) -> Any:
 
 
 def _side(offset: Any) -> Any:
-    return np.hypot(1, offset * np.where(offset > 0, 1.25, 1)) - 1
+    return np.hypot(1, offset) - 1
 
 
 def _logarithms(losses: Sequence[float]) -> Any:

@@ -17,6 +17,9 @@ _LENGTH = 50
 _UNTRAINED, _PRETRAINED = 0.2, 0.11
 _SCALE_FREE = 2.2  # such matrices bear this much more, since their growth does no harm
 _HEAD = 0.1  # over the fourth root of its number of inputs
+# Under a new head, trained layers bear less, and the first least. But their tables bear more.
+_UNDER_NEW_HEAD, _ADAPTED = 0.45, {"first": 0.5, "head": 0.75, "embeddings": 4.0}
+_NECK = 4  # how much farther its new weights go than trained ones of their size
 _TABLES = 4  # a new table's least size, over the typical matrix's
 _RAREST = 6  # beyond this, a table's rarely used rows earn it no more
 _MOST_PARTS = 20
@@ -73,7 +76,22 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
             ]
         else:
             lr = math.sqrt(lr * asked) if facts[body[0]].sort != "head" else asked
-    return lr, parts
+    is_adapted = any(each.sort == "head" for each in facts.values()) * (1 - untrained)
+    return _leaned(lr * _UNDER_NEW_HEAD**is_adapted, parts, facts, is_adapted)
+
+
+def _leaned(
+    lr: float, parts: list[Part], facts: Mapping[str, Facts], is_adapted: float
+) -> tuple[float, list[Part]]:
+    """With what some sorts bear beyond their share of the level."""
+
+    def lean(part: Part) -> float:
+        free = statistics.fmean(facts[name].is_scale_free for name in part.names)
+        inner = _SCALE_FREE**free if part.sort == "matrices" else 1
+        return float(inner * _ADAPTED.get(part.sort, 1) ** is_adapted)
+
+    first = lean(parts[0]) if parts else 1
+    return lr * first, [part._replace(ratio=part.ratio * lean(part) / first) for part in parts]
 
 
 def _those(facts: Mapping[str, Facts], holds: Callable[[Facts], bool]) -> list[str]:
@@ -115,8 +133,8 @@ def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
     }
     sizes, alike = {}, defaultdict(list)
     for name, each in facts.items():
-        if each.sort in BODY:
-            sizes[name] = each.weight or typical
+        if each.sort in (*BODY, "neck"):
+            sizes[name] = (each.weight or typical) * (_NECK if each.sort == "neck" else 1)
             alike[template(name), era.model.by_name[name].shape, each.sort].append(name)
         else:
             sizes[name] = by_sort.get(each.sort, typical)
@@ -136,10 +154,17 @@ def _wanted(
             wanted[name] = sizes[name] / strides[name] * factors.get("layer decay", 1) / group.peak
         else:
             pools[group.optimizer.name].append(name)
-    # The first gradients say too little of later ones to set SGD's layers apart by.
+    # The first gradients say too little of later ones to set SGD's inner layers apart by.
     for names in pools.values():
         matrices = _those({n: facts[n] for n in names}, lambda f: f.sort in _NONZERO)
         wanted |= dict.fromkeys(names, 1 / _typical([strides[n] / sizes[n] for n in matrices]))
+        # But steep layers at either end turn unstable first, and would hold all the rest back.
+        inner = _those({n: facts[n] for n in names}, lambda f: f.sort == "matrices")
+        for end in ("first", "head"):
+            those = [n for n in names if facts[n].sort == end and not era.group_of(n).trust]
+            steep = [strides[n] for n in those if era.model.by_name[n].kind == "matrix"]
+            share = min(_typical([strides[n] for n in inner]) / _typical(steep), 1) ** 0.6
+            wanted |= {name: wanted[name] * share for name in those}
     return wanted
 
 

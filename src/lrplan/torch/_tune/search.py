@@ -8,6 +8,7 @@ import numpy as np
 
 from lrplan.torch._tune.bowl import STEP, Bowls, Point
 from lrplan.torch._tune.guess import Part
+from lrplan.torch._tune.survey import Survey
 from lrplan.torch._tune.trials import Outcome
 
 # How much a sort usually matters. The others matter a half.
@@ -23,9 +24,10 @@ class Rates(NamedTuple):
 class Search:
     """Each trial moves the sorts of all these parts at once. What is in none follows `lr`."""
 
-    def __init__(self, idle: float, lr: float, parts: Sequence[Part]) -> None:
-        """`idle` is a loss that takes no learning."""
-        self._unlearned, self._lr = idle - 0.02 * abs(idle), lr
+    def __init__(self, survey: Survey, lr: float, parts: Sequence[Part]) -> None:
+        self._unlearned, self._lr = survey.idle - 0.02 * abs(survey.idle), lr
+        free = [each.is_scale_free for each in survey.facts.values() if each.sort == "matrices"]
+        self._scaling = ["neck"] + ["matrices", "zeros"] * (2 * sum(free) < len(free))
         self._sorts = list(dict.fromkeys(part.sort for part in parts)) or ["matrices"]
         self._index_of = {n: self._sorts.index(part.sort) for part in parts for n in part.names}
         self._points: list[Point] = []
@@ -76,13 +78,15 @@ class Search:
         elif outcome.overfits:  # the training loss would ask for ever more
             hint = np.minimum(hint, _FARTHEST)
         if "head" in self._sorts[1:] and (outcome.head_useful < 1 or knows_by_heart):
-            hint[self._sorts.index("head")] = 2 * math.log(outcome.head_useful)
+            hint[self._sorts.index("head")] = back = 2 * math.log(outcome.head_useful)
+            inner = np.isin(self._sorts, self._scaling)  # they would make up for a slower head
+            hint[inner] = np.minimum(hint[inner], back - STEP * knows_by_heart)
         return hint
 
 
 def _asked_by(outward: Any, jitter: Any) -> Any:
     """Over many tasks, the logarithm of the best rate lay about this far from a trial's."""
     ratio = np.nan_to_num(outward / np.where(jitter > 0, jitter, np.inf))
-    strength = np.arcsinh(ratio / 0.8)
+    strength = np.arcsinh((ratio + 0.04) / 0.8)
     # Only a very strong pull outwards asks for more than _FARTHEST.
     return np.clip(3 * strength, -_FARTHEST, np.maximum(_FARTHEST, 1.2 * strength))

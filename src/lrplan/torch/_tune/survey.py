@@ -1,6 +1,7 @@
 """What a few batches tell of a model before any trial: its sizes, its gradients and its head."""
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -24,7 +25,9 @@ BODY = ("first", "matrices", "zeros")  # among the sorts
 class Facts(NamedTuple):
     """Of one tensor."""
 
-    sort: str  # head, embeddings, first (matrix), zeros (as LoRA's B), matrices, norms or vectors
+    # head, neck (its hidden layers), embeddings, first (matrix), zeros (as LoRA's B), matrices,
+    # norms or vectors
+    sort: str
     weight: float  # root mean squares
     gradient: float
     pull: float  # the sum of the gradient's magnitudes
@@ -75,8 +78,13 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
         gradient, is_random = math.sqrt(squares[name]), _is_random(tensor)
         facts[name] = Facts(sort, size, gradient, pulls[name], is_random, name in scale_free)
-    # A matrix that takes in the data itself often wants another rate than those after it.
     matrices = [name for name in facts if facts[name].sort == "matrices"]
+    # A new head may have several layers, which have farther to go than the trained ones before.
+    neck = list(itertools.takewhile(lambda name: facts[name].is_untrained, reversed(matrices)))
+    before = [facts[name].is_untrained for name in matrices if name not in neck]
+    if is_new and 2 * sum(before) < len(before):
+        facts |= {name: facts[name]._replace(sort="neck") for name in neck}
+    # A matrix that takes in the data itself often wants another rate than those after it.
     first = next((param.name for param in era.model.params if param.kind == "matrix"), None)
     has_table = any(param.kind == "embedding" for param in era.model.params)
     if matrices[1:] and matrices[0] == first and not has_table:

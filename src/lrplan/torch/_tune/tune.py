@@ -102,7 +102,7 @@ def tune(
                 parts = parts[:1]  # there are no pulls, and losses alone can place only the level
             if parts and parts[0].sort != "head":
                 bench.head = [bench.tensors[n] for p in parts if p.sort == "head" for n in p.names]
-            search = Search(surveyed.idle, lr, parts)
+            search = Search(surveyed, lr, parts)
             try:
                 while updates := _updates(trials, allowed - bench.calls, length):
                     tried = plans.at(*search.proposal())
