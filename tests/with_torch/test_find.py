@@ -76,12 +76,15 @@ def test_it_stops_on_divergence_and_suggests_a_peak_that_trains(tmp_path):
         lrplan.torch.find(model, optimizer, loss, [], progress=False)
 
 
-def swept(curve, **keys):
+def swept(curve, trained=False, **keys):
     """With a loss that depends only on the peak that is being tried."""
-    model, count = Net(), itertools.count()
+    torch.manual_seed(0)
+    model, count = nn.Linear(32, 32), itertools.count()
+    if trained:  # which leaves some rows longer than others
+        model.weight.data[::2] *= 2
 
     def given(_):
-        return 0 * loss(model, 0) + curve(1e-7 * 10 ** (next(count) * 7 / 99))
+        return 0 * model.weight.sum() + curve(1e-7 * 10 ** (next(count) * 7 / 99))
 
     optimizer = lrplan.torch.optimizer(model, {"lr": 1})
     return lrplan.torch.find(model, optimizer, given, [0], **keys)
@@ -91,7 +94,23 @@ def swept(curve, **keys):
 def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
     noise = random.Random(seed)
     found = swept(lambda peak: (0.1 if 1e-3 < peak < 0.4 else 2) * noise.uniform(0.5, 1.5))
-    assert found.suggestion == close(0.02 / 5, rel=0.4)
+    assert found.suggestion == close(0.02 / 2, rel=0.4)
+
+
+def test_trained_weights_get_a_lower_suggestion_from_the_same_losses():
+    fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in (False, True))
+    assert fresh.losses == trained.losses
+    assert trained.suggestion < fresh.suggestion / 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_few_easy_batches_at_a_low_rate_are_not_taken_for_the_valley(seed):
+    def curve(peak):
+        easy, learning = 2e-6 < peak < 1e-5, 3e-3 < peak < 3e-2
+        return 2 - 0.3 * (easy or learning) + (peak > 3e-2) + noise.gauss(0, 0.1)
+
+    noise = random.Random(seed)
+    assert 1e-3 < swept(curve, progress=False).suggestion < 1e-2
 
 
 def test_noise_alone_gives_no_suggestion_but_a_reason(capsys):
@@ -104,7 +123,7 @@ def test_noise_alone_gives_no_suggestion_but_a_reason(capsys):
 
 def test_the_sweep_goes_on_past_1_until_the_loss_rises():
     found = swept(lambda peak: 1 if 3 < peak < 48 else 2, progress=False)
-    assert found.suggestion == close(12 / 5, rel=0.3)  # the peaks are 18% apart
+    assert found.suggestion == close(12 / 2, rel=0.3)  # the peaks are 18% apart
     assert 48 < found.peaks[-1] < 200
     assert swept(lambda peak: 2, high=1, progress=False).peaks[-1] == close(1)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from lrplan.torch._combined import members_of
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.parts import copy_of
 from lrplan.torch._snapshot import Snapshot
+from lrplan.torch._tune.survey import looks_random
 from lrplan.torch._valley import read
 
 _SMOOTHING = 0.8
@@ -34,8 +36,8 @@ class RangeTest:
     Args:
         peaks: The values of the plan's `lr` that were tried, in order.
         losses: The loss at each, smoothed.
-        suggestion: A peak to train with: a fifth of the middle of the range where the loss was
-            low. None if the losses do not tell.
+        suggestion: A peak to train with: some way below the middle of the range where the loss
+            was low. None if the losses do not tell.
         reason: Why there is no suggestion.
     """
 
@@ -102,7 +104,7 @@ def find(
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
     binding = binding_of(optimizer)
     binding.before_sweep()
-    ratios = _ratios(binding)
+    ratios, untrained = _ratios(binding), _untrained(model, binding)
     further = min(int((steps - 1) * math.log(_HIGHEST, top / low)), steps) if high is None else 0
     sweep = [low * (top / low) ** (index / (steps - 1)) for index in range(steps + further)]
     losses: list[float] = []
@@ -120,14 +122,14 @@ def find(
             average = _SMOOTHING * average + (1 - _SMOOTHING) * latest
             smoothed.append(average / (1 - _SMOOTHING ** len(losses)))
             if _has_diverged(smoothed) or (
-                len(losses) >= steps and not read(sweep, losses).is_open
+                len(losses) >= steps and not read(sweep, losses, untrained).is_open
             ):
                 break
             value.backward()  # type: ignore[no-untyped-call]
             binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
             binding.groups.fill([peak * ratio for ratio in ratios])
             update(binding.groups.optimizer)
-    suggestion, reason, _ = read(sweep, losses)
+    suggestion, reason, _ = read(sweep, losses, untrained)
     if reason:
         console.print(f"There is no suggestion: {reason}.", markup=False)
     return RangeTest(tuple(sweep[: len(losses)]), tuple(smoothed), suggestion, reason)
@@ -145,6 +147,13 @@ def _ratios(binding: TorchBinding) -> list[float]:
     if not peak or isinstance(plan, PlanWithoutLr):
         peak = max(group.peak for group in groups)
     return [0.0 if group.frozen(step) else group.peak / peak for group in groups]
+
+
+def _untrained(model: torch.nn.Module, binding: TorchBinding) -> float:
+    """The share of the matrices that are as they were drawn. Ranks may hold different ones."""
+    matrices = [each for each in model.parameters() if each.requires_grad and each.dim() > 1]
+    drawn = [looks_random(each, lambda values: values.mean().item()) for each in matrices]
+    return binding.mean_over_ranks(statistics.fmean(drawn or [0.5]))
 
 
 def _cycled(batches: Iterable[Any]) -> Iterator[Any]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 _WINDOW = 0.65  # the losses are averaged over this many decades of the rate
 _RIM = 0.25  # the valley ends at this share of its depth
-_BELOW = 5  # a short sweep bears higher rates than a whole run
+# A short sweep bears higher rates than a whole run, most of all if there is much to forget.
+_BELOW_UNTRAINED, _BELOW_TRAINED = 2, 7.5
 
 
 class Reading(NamedTuple):
@@ -17,10 +18,10 @@ class Reading(NamedTuple):
     is_open: bool = False  # higher rates may still do well
 
 
-def read(peaks: Sequence[float], losses: Sequence[float]) -> Reading:
+def read(peaks: Sequence[float], losses: Sequence[float], untrained: float) -> Reading:
     """The floor is often wide and flat, so its middle tells much more than its lowest point.
 
-    There may be more `peaks` than `losses`.
+    There may be more `peaks` than `losses`. `untrained` is a share of the matrices.
     """
     if len(losses) < 5:
         return Reading(None, "the sweep ended within 5 steps. Lower `low`, or give more steps")
@@ -36,8 +37,10 @@ def read(peaks: Sequence[float], losses: Sequence[float]) -> Reading:
     if depth <= least:
         reason = "the loss never fell by more than its noise. Use larger batches, or `tune`"
         return Reading(None, reason, is_open=smooth[-1] <= start + least)
-    outside = [at for at, loss in enumerate(smooth) if loss > smooth[lowest] + _RIM * depth]
-    first = max((at + 1 for at in outside if at < lowest), default=0)
-    last = min((at - 1 for at in outside if at > lowest), default=len(smooth) - 1)
+    # Noise makes dips at rates too low to do anything, so the valley is the last that is as deep.
+    rim = smooth[lowest] + max(_RIM * depth, 1.5 * noise)
+    last = max(at for at, loss in enumerate(smooth) if loss <= rim)
+    first = max((at + 1 for at in range(last) if smooth[at] > rim), default=0)
     middle = math.sqrt(peaks[first] * peaks[last])
-    return Reading(max(middle / _BELOW, peaks[0]), is_open=last == len(smooth) - 1)
+    below = _BELOW_UNTRAINED**untrained * _BELOW_TRAINED ** (1 - untrained)
+    return Reading(max(middle / below, peaks[0]), is_open=last == len(smooth) - 1)

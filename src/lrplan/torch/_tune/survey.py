@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +76,7 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         if name in outputs if kind == "matrix" else kind == "bias":
             sort = "head" if (name.rpartition(".")[0] or name) in heads else sort
         sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
-        gradient, is_random = math.sqrt(squares[name]), _is_random(tensor)
+        gradient, is_random = math.sqrt(squares[name]), looks_random(tensor)
         facts[name] = Facts(sort, size, gradient, pulls[name], is_random, name in scale_free)
     matrices = [name for name in facts if facts[name].sort == "matrices"]
     # A new head may have several layers, which have farther to go than the trained ones before.
@@ -130,15 +130,15 @@ def _blanked(bench: Bench, outputs: list[str], batch: Any) -> tuple[float, bool]
     return loss, math.isfinite(loss) and sum(pulls.values()) < 1e-3 * own
 
 
-def _is_random(tensor: Tensor) -> bool:
+def looks_random(tensor: Tensor, average: Callable[[Tensor], float] = mean) -> bool:
     """Whether its rows are as alike in length as those of a matrix of independent draws."""
     if tensor.dim() < 2 or not tensor.numel():
         return False
     rows = magnitudes(tensor).square().reshape(-1, tensor.numel() // len(tensor)).mean(1)
     rows = rows[rows > 0]  # but for padding
-    if not (typical := mean(rows)):
+    if not (typical := average(rows)):
         return False
-    return mean(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < 3
+    return average(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < 3
 
 
 def _is_scale_free(tensor: Tensor) -> bool:
