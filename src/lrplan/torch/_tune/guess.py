@@ -17,8 +17,9 @@ _LENGTH = 50
 _UNTRAINED, _PRETRAINED = 0.2, 0.11
 _SCALE_FREE = 2.2  # such matrices bear this much more, since their growth does no harm
 _HEAD = 0.1  # over the fourth root of its number of inputs
+_ON_TRAINED = 1 / 3  # the share of that which it needs on features that are good already
 # Under a new head, trained layers bear less, and the first least. But their tables bear more.
-_UNDER_NEW_HEAD, _ADAPTED = 0.45, {"first": 0.5, "head": 0.75, "embeddings": 4.0}
+_UNDER_NEW_HEAD, _ADAPTED = 0.45, {"first": 0.5, "embeddings": 4.0}
 _NECK = 4  # how much farther its new weights go than trained ones of their size
 _TABLES = 4  # a new table's least size, over the typical matrix's
 _RAREST = 6  # beyond this, a table's rarely used rows earn it no more
@@ -55,43 +56,54 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     boldness = _UNTRAINED**untrained * _PRETRAINED ** (1 - untrained) * shortness
     beside_weights = _typical([steps[name] / sizes[name] for name in body])
     beside_loss = sum(steps[name] * facts[name].pull for name in facts) / (abs(survey.start) or 1)
-    lr = boldness / math.sqrt(beside_weights * max(beside_loss, beside_weights / 10) or 1)
-    lr *= _SCALE_FREE ** statistics.fmean(facts[name].is_scale_free for name in body)
+    lr = boldness / math.sqrt(beside_weights * max(beside_loss, beside_weights / 100) or 1)
+    scale_free = statistics.fmean(facts[name].is_scale_free for name in body)
+    adapted = (1 - untrained) * ({"head", "matrices"} <= {each.sort for each in facts.values()})
+    lr *= _SCALE_FREE**scale_free * _UNDER_NEW_HEAD**adapted
 
-    if era.group_of(body[0]).optimizer.name == "sgd" and not era.group_of(body[0]).trust:
-        if facts[body[0]].sort == "head":  # a linear model, so Polyak's step suits it
-            lr = 1 / (beside_loss or 1 / lr)
-        else:  # As new weights grow, so do their gradients. Before a norm they shrink instead.
-            lr *= (2 if _has_norms(era) else 0.25) ** untrained
+    is_linear = facts[body[0]].sort == "head"
+    if _is_plain_sgd(era, body[0]):
+        # As new weights grow, so do their gradients. Before a norm they shrink instead.
+        lr *= (2 if _has_norms(era) else 0.25) ** untrained
+        lr *= (3**scale_free * 0.2 ** (1 - scale_free)) ** adapted
 
-    heads = [n for n in facts if facts[n].sort == "head" and is_normalised(era.group_of(n))]
-    if heads := [n for n in heads if era.model.by_name[n].kind == "matrix" and facts[n].pull]:
-        asked = _HEAD * shortness / _typical([fan_in(era, n) ** 0.25 * steps[n] for n in heads])
-        # Or, where its outputs are small, by how much one update could change the loss.
-        pull = sum(steps[name] * facts[name].pull for name in heads)
-        asked = min(asked, 2.5 * abs(survey.start) / pull or asked)
-        if heads[0] in ratios and parts[0].sort != "head":
+    heads = [n for n, each in facts.items() if each.sort == "head" and each.pull]
+    if heads := [name for name in heads if era.model.by_name[name].kind == "matrix"]:
+        # Polyak's step, which would remove the loss if that fell straight.
+        polyak = abs(survey.start) / sum(steps[name] * facts[name].pull for name in heads)
+        asked = None
+        if is_normalised(era.group_of(heads[0])):
+            asked = _HEAD * shortness * _ON_TRAINED**adapted
+            asked /= _typical([fan_in(era, name) ** 0.25 * steps[name] for name in heads])
+            # These bounds count where its outputs are far larger or smaller than the targets.
+            asked = min(max(asked, math.sqrt(asked * polyak / 20)), 2.5 * polyak or asked)
+        elif _is_plain_sgd(era, heads[0]) and (is_linear or adapted > 0.5):
+            asked = polyak  # it suits a head whose inputs keep their size
+        if asked and heads[0] in ratios and parts[0].sort != "head":
             parts = [
                 p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts
             ]
-        else:
-            lr = math.sqrt(lr * asked) if facts[body[0]].sort != "head" else asked
-    is_adapted = any(each.sort == "head" for each in facts.values()) * (1 - untrained)
-    return _leaned(lr * _UNDER_NEW_HEAD**is_adapted, parts, facts, is_adapted)
+        elif asked:
+            lr = asked if is_linear else math.sqrt(lr * asked)
+    return _leaned(lr, parts, facts, adapted)
 
 
 def _leaned(
-    lr: float, parts: list[Part], facts: Mapping[str, Facts], is_adapted: float
+    lr: float, parts: list[Part], facts: Mapping[str, Facts], adapted: float
 ) -> tuple[float, list[Part]]:
     """With what some sorts bear beyond their share of the level."""
 
     def lean(part: Part) -> float:
         free = statistics.fmean(facts[name].is_scale_free for name in part.names)
         inner = _SCALE_FREE**free if part.sort == "matrices" else 1
-        return float(inner * _ADAPTED.get(part.sort, 1) ** is_adapted)
+        return float(inner * _ADAPTED.get(part.sort, 1) ** adapted)
 
     first = lean(parts[0]) if parts else 1
     return lr * first, [part._replace(ratio=part.ratio * lean(part) / first) for part in parts]
+
+
+def _is_plain_sgd(era: Era, name: str) -> bool:
+    return era.group_of(name).optimizer.name == "sgd" and not era.group_of(name).trust
 
 
 def _those(facts: Mapping[str, Facts], holds: Callable[[Facts], bool]) -> list[str]:
@@ -154,17 +166,10 @@ def _wanted(
             wanted[name] = sizes[name] / strides[name] * factors.get("layer decay", 1) / group.peak
         else:
             pools[group.optimizer.name].append(name)
-    # The first gradients say too little of later ones to set SGD's inner layers apart by.
+    # The first gradients say too little of later ones to set SGD's layers apart by.
     for names in pools.values():
         matrices = _those({n: facts[n] for n in names}, lambda f: f.sort in _NONZERO)
         wanted |= dict.fromkeys(names, 1 / _typical([strides[n] / sizes[n] for n in matrices]))
-        # But steep layers at either end turn unstable first, and would hold all the rest back.
-        inner = _those({n: facts[n] for n in names}, lambda f: f.sort == "matrices")
-        for end in ("first", "head"):
-            those = [n for n in names if facts[n].sort == end and not era.group_of(n).trust]
-            steep = [strides[n] for n in those if era.model.by_name[n].kind == "matrix"]
-            share = min(_typical([strides[n] for n in inner]) / _typical(steep), 1) ** 0.6
-            wanted |= {name: wanted[name] * share for name in those}
     return wanted
 
 

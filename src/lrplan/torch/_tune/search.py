@@ -70,7 +70,7 @@ class Search:
         if outcome.useful < 1:
             hint[:] = 2 * math.log(outcome.useful)
         elif outcome.training_loss > self._unlearned and _asked_by(*sums.sum(0)) < STEP:
-            hint = np.minimum(hint, -STEP)  # it learned nothing, and not for want of moving
+            hint = np.minimum(hint, -2 * STEP)  # it learned nothing, and not for want of moving
         elif knows_by_heart:
             hint = np.minimum(hint, 0)
         elif not outcome.pulls:
