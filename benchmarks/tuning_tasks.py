@@ -14,6 +14,7 @@ import lrplan.torch
 
 RESNET, MINILM = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 DINO, DISTILBERT = "facebook/dinov2-small", "distilbert/distilbert-base-uncased"
+RESNET50, RERANKER = "resnet50.a1_in1k", "cross-encoder/ms-marco-MiniLM-L6-v2"
 PLAN = {
     "weight_decay": 0.01,
     "schedule": [{"warmup": "10%"}, "cosine"],
@@ -161,6 +162,12 @@ def denoiser():
     return nn.Sequential(*layers, nn.Linear(128, 192), nn.Unflatten(1, (3, 8, 8)))
 
 
+def mixer():
+    from timm.models import MlpMixer
+
+    return MlpMixer(10, img_size=12, in_chans=1, patch_size=4, num_blocks=2, embed_dim=48)
+
+
 class WithHead(nn.Module):
     def __init__(self, body, features, width, classes):
         super().__init__()
@@ -186,14 +193,16 @@ def pretrained(name):
     logging.set_verbosity_error()  # or the layers that are left out are listed amid the table
     logging.disable_progress_bar()
     with torch.random.fork_rng([]):
-        if name == RESNET:
+        if name in (RESNET, RESNET50):
             whole = timm.create_model(name, pretrained=True)
             stem = whole.conv1, whole.bn1, whole.act1, whole.maxpool
-            return nn.Sequential(*stem, *whole.layer1, whole.layer2[0])
+            blocks = (*whole.layer1, whole.layer2[0]) if name == RESNET else whole.layer1[:2]
+            return nn.Sequential(*stem, *blocks)
         if name == DINO:
             return AutoModel.from_pretrained(name, num_hidden_layers=1, use_mask_token=False)
-        if name == MINILM:
-            body = AutoModel.from_pretrained(name, num_hidden_layers=1, add_pooling_layer=False)
+        if name in (MINILM, RERANKER):
+            depth = 1 if name == MINILM else 2
+            body = AutoModel.from_pretrained(name, num_hidden_layers=depth, add_pooling_layer=False)
             return with_fewer_tokens(body, name)
         if name == DISTILBERT:
             return with_fewer_tokens(AutoModel.from_pretrained(name, n_layers=1), name)
@@ -207,6 +216,14 @@ def resnet():
 
 def minilm():
     return WithHead(pretrained(MINILM), lambda body, x: body(x)[0].mean(1), 384, 8)
+
+
+def resnet50():
+    return WithHead(pretrained(RESNET50), lambda body, x: body(x).mean((2, 3)), 256, 10)
+
+
+def reranker():
+    return WithHead(pretrained(RERANKER), lambda body, x: body(x)[0][:, 0], 384, 8)
 
 
 def dino():
@@ -279,7 +296,7 @@ TASKS = [
         16,
         head="head",
     ),
-    Task("masked letters", Masked, data.masked_letters, 200, 24, set_aside=True),
+    Task("masked letters", Masked, data.masked_letters, 200, 24),
     Task(
         "U-Net, linear decay",
         UNet,
@@ -288,7 +305,6 @@ TASKS = [
         16,
         {"schedule": [{"warmup": "5%"}, "linear"], "weight_decay": 0.1},
         criterion=F.l1_loss,
-        set_aside=True,
     ),
     Task(
         "DistilBERT, head of two layers",
@@ -296,6 +312,27 @@ TASKS = [
         lambda: data.snippets(DISTILBERT)[0],
         50,
         12,
+        **FINE,
+    ),
+    Task("MLP-Mixer", mixer, small_digits, 200, 32, set_aside=True),
+    Task(
+        "ResNet-50, 150 images",
+        resnet50,
+        colour_digits,
+        80,
+        15,
+        {"schedule": [{"warmup": "5%"}, "linear"], "weight_decay": 0.05},
+        samples=150,
+        **FINE,
+        set_aside=True,
+    ),
+    Task(
+        "reranker, new head on [CLS]",
+        reranker,
+        lambda: data.snippets(RERANKER)[0],
+        60,
+        12,
+        samples=360,
         **FINE,
         set_aside=True,
     ),
