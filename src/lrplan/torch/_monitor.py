@@ -33,9 +33,10 @@ class _Watched:
 
     def read_gradient(self) -> None:
         self.grad = self.weight.grad
-        for piece in _pieces(self.grad, like=self.weight):
+        for piece in map(_widened, _pieces(self.grad, like=self.weight)):
             self.add_squares(_GRAD, piece)
-            self.reached.append(torch.count_nonzero(piece))
+            # On the CPU, count_nonzero takes over twice as long.
+            self.reached.append(torch.ne(piece, 0, out=torch.empty_like(piece)).sum())
         self.terms += [(_REACHED, count) for count in self.reached]
 
     def compare(self) -> None:
