@@ -61,31 +61,45 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     adapted = (1 - untrained) * ({"head", "matrices"} <= {each.sort for each in facts.values()})
     lr *= _SCALE_FREE**scale_free * _UNDER_NEW_HEAD**adapted
 
-    is_linear = facts[body[0]].sort == "head"
     if _is_plain_sgd(era, body[0]):
         # As new weights grow, so do their gradients. Before a norm they shrink instead.
         lr *= (2 if _has_norms(era) else 0.25) ** untrained
         lr *= (3**scale_free * 0.2 ** (1 - scale_free)) ** adapted
 
-    heads = [n for n, each in facts.items() if each.sort == "head" and each.pull]
-    if heads := [name for name in heads if era.model.by_name[name].kind == "matrix"]:
-        # Polyak's step, which would remove the loss if that fell straight.
-        polyak = abs(survey.start) / sum(steps[name] * facts[name].pull for name in heads)
-        asked = None
-        if is_normalised(era.group_of(heads[0])):
-            asked = _HEAD * shortness * _ON_TRAINED**adapted
-            asked /= _typical([fan_in(era, name) ** 0.25 * steps[name] for name in heads])
-            # These bounds count where its outputs are far larger or smaller than the targets.
-            asked = min(max(asked, math.sqrt(asked * polyak / 20)), 2.5 * polyak or asked)
-        elif _is_plain_sgd(era, heads[0]) and (is_linear or adapted > 0.5):
-            asked = polyak  # it suits a head whose inputs keep their size
-        if asked and heads[0] in ratios and parts[0].sort != "head":
+    heads = {
+        name: steps[name]
+        for name, each in facts.items()
+        if each.sort == "head" and each.pull and era.model.by_name[name].kind == "matrix"
+    }
+    is_linear = facts[body[0]].sort == "head"
+    if heads and (asked := _for_head(era, survey, heads, shortness, adapted, is_linear)):
+        if next(iter(heads)) in ratios and parts[0].sort != "head":
             parts = [
                 p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts
             ]
-        elif asked:
+        else:
             lr = asked if is_linear else math.sqrt(lr * asked)
     return _leaned(lr, parts, facts, adapted)
+
+
+def _for_head(
+    era: Era,
+    survey: Survey,
+    steps: Mapping[str, float],
+    shortness: float,
+    adapted: float,
+    is_linear: bool,
+) -> float | None:
+    """The `lr` that suits these matrices of a new head, if they want one of their own."""
+    # Polyak's step, which would remove the loss if that fell straight.
+    polyak = abs(survey.start) / sum(step * survey.facts[n].pull for n, step in steps.items())
+    first = next(iter(steps))
+    if not is_normalised(era.group_of(first)):  # it suits SGD while the inputs keep their size
+        return polyak if _is_plain_sgd(era, first) and (is_linear or adapted > 0.5) else None
+    asked = _HEAD * shortness * _ON_TRAINED**adapted
+    asked /= _typical([fan_in(era, name) ** 0.25 * step for name, step in steps.items()])
+    # These bounds count where its outputs are far larger or smaller than the targets.
+    return float(min(max(asked, math.sqrt(asked * polyak / 20)), 2.5 * polyak or asked))
 
 
 def _leaned(
@@ -98,8 +112,10 @@ def _leaned(
         inner = _SCALE_FREE**free if part.sort == "matrices" else 1
         return float(inner * _ADAPTED.get(part.sort, 1) ** adapted)
 
-    first = lean(parts[0]) if parts else 1
-    return lr * first, [part._replace(ratio=part.ratio * lean(part) / first) for part in parts]
+    # If the user's rules hold the matrices, they follow the `lr`, which no other sort may move.
+    base = lean(parts[0]) if parts and parts[0].sort == "matrices" else 1
+    rest = [part._replace(ratio=part.ratio * lean(part) / base) for part in parts[1:]]
+    return lr * base, [*parts[:1], *rest]
 
 
 def _is_plain_sgd(era: Era, name: str) -> bool:

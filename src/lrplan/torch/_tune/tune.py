@@ -20,7 +20,7 @@ from lrplan.torch._tune.plans import Plans, at_rate, own_lr, peaks
 from lrplan.torch._tune.result import Trial, Tuning
 from lrplan.torch._tune.search import Search
 from lrplan.torch._tune.strides import is_steady
-from lrplan.torch._tune.survey import survey
+from lrplan.torch._tune.survey import Survey, survey
 from lrplan.torch._tune.trials import Bench
 
 _SHORTEST = 8  # updates of a run
@@ -123,7 +123,7 @@ def tune(
     finally:
         bench.snapshot.restore()
     found = plans.at(*search.result())
-    notes += _notes(trials, surveyed.held_out)
+    notes += _notes(trials, surveyed)
     rates_of = peaks(era_of(found), bench.tensors)
     return Tuning(found, tuple(trials), bench.calls / length, rates_of, tuple(notes))
 
@@ -195,8 +195,7 @@ def _updates(trials: list[Trial], left: int, length: int) -> int:
     return count and length - math.ceil(max(count * length - left, 0) / min(count, 2))
 
 
-def _notes(trials: list[Trial], before: float | None) -> Iterator[str]:
-    """`before` is what `validate` gave at the start, if there is one."""
+def _notes(trials: list[Trial], surveyed: Survey) -> Iterator[str]:
     if not trials:
         return
     best, rates = min(trials, key=lambda trial: trial.loss), [trial.lr for trial in trials]
@@ -208,7 +207,13 @@ def _notes(trials: list[Trial], before: float | None) -> Iterator[str]:
             f"The best trial lies at the edge of what was tried: it has the {which} lr. "
             "A larger budget may find a better one."
         )
-    if before is None:
+    reach = sum(each.weight * each.pull for each in surveyed.facts.values() if each.sort == "head")
+    if 0 < 100 * reach < surveyed.start:
+        yield (
+            "The loss is far more than the new head can change at its first size, so trials may "
+            "mislead. If the targets are large numbers, standardise them."
+        )
+    if (before := surveyed.held_out) is None:
         yield "The training loss decided, which cannot see overfitting. Pass `validate`."
     elif before < best.loss < math.inf:
         yield (
