@@ -13,6 +13,7 @@ from lrplan.torch._tune.trials import Outcome
 
 # How much a sort usually matters. The others matter a half.
 _SHARES = {"matrices": 1.0, "zeros": 1.0, "norms": 0.25, "vectors": 0.25}
+_OUTER = ("head", "first", "norms", "vectors")
 _FARTHEST = math.log(10)
 
 
@@ -79,6 +80,8 @@ class Search:
             hint = np.minimum(hint, _FARTHEST)
         if "head" in self._sorts[1:] and (outcome.head_useful < 1 or knows_by_heart):
             hint[self._sorts.index("head")] = back = 2 * math.log(outcome.head_useful)
+            if knows_by_heart and not self._points:  # once, or no trial would ever be slow enough
+                hint = np.minimum(hint, -STEP * np.isin(self._sorts, _OUTER))
             inner = np.isin(self._sorts, self._scaling)  # they would make up for a slower head
             hint[inner] = np.minimum(hint[inner], back - STEP * knows_by_heart)
         return hint
