@@ -97,7 +97,7 @@ def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
     assert found.suggestion == close(0.02 / 2, rel=0.4)
 
 
-def test_trained_weights_get_a_lower_suggestion_from_the_same_losses():
+def test_a_trained_output_layer_gets_a_lower_suggestion_from_the_same_losses():
     fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in (False, True))
     assert fresh.losses == trained.losses
     assert trained.suggestion < fresh.suggestion / 3

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from lrplan.torch._binding import TorchBinding
 from lrplan.torch._combined import members_of
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.parts import copy_of
+from lrplan.torch._ranks import local
 from lrplan.torch._snapshot import Snapshot
 from lrplan.torch._tune.survey import looks_random
 from lrplan.torch._valley import read
@@ -104,7 +104,7 @@ def find(
         raise PlanError("the sweep is empty", "Give 0 < low < high, and at least 2 steps.")
     binding = binding_of(optimizer)
     binding.before_sweep()
-    ratios, untrained = _ratios(binding), _untrained(model, binding)
+    ratios, newness = _ratios(binding), _newness(model, binding)
     further = min(int((steps - 1) * math.log(_HIGHEST, top / low)), steps) if high is None else 0
     sweep = [low * (top / low) ** (index / (steps - 1)) for index in range(steps + further)]
     losses: list[float] = []
@@ -122,14 +122,14 @@ def find(
             average = _SMOOTHING * average + (1 - _SMOOTHING) * latest
             smoothed.append(average / (1 - _SMOOTHING ** len(losses)))
             if _has_diverged(smoothed) or (
-                len(losses) >= steps and not read(sweep, losses, untrained).is_open
+                len(losses) >= steps and not read(sweep, losses, newness).is_open
             ):
                 break
             value.backward()  # type: ignore[no-untyped-call]
             binding.freezer.drop_gradients(binding.controller.era, binding.controller.step)
             binding.groups.fill([peak * ratio for ratio in ratios])
             update(binding.groups.optimizer)
-    suggestion, reason, _ = read(sweep, losses, untrained)
+    suggestion, reason, _ = read(sweep, losses, newness)
     if reason:
         console.print(f"There is no suggestion: {reason}.", markup=False)
     return RangeTest(tuple(sweep[: len(losses)]), tuple(smoothed), suggestion, reason)
@@ -149,11 +149,14 @@ def _ratios(binding: TorchBinding) -> list[float]:
     return [0.0 if group.frozen(step) else group.peak / peak for group in groups]
 
 
-def _untrained(model: torch.nn.Module, binding: TorchBinding) -> float:
-    """The share of the matrices that are as they were drawn. Ranks may hold different ones."""
+def _newness(model: torch.nn.Module, binding: TorchBinding) -> float:
+    """1 if the last matrix that trains is still as it was made, else 0. Ranks may differ."""
     matrices = [each for each in model.parameters() if each.requires_grad and each.dim() > 1]
-    drawn = [looks_random(each, lambda values: values.mean().item()) for each in matrices]
-    return binding.mean_over_ranks(statistics.fmean(drawn or [0.5]))
+    return binding.mean_over_ranks(float(not matrices or _is_new(local(matrices[-1].detach()))))
+
+
+def _is_new(matrix: torch.Tensor) -> bool:
+    return not matrix.any() or looks_random(matrix, lambda values: values.mean().item())
 
 
 def _cycled(batches: Iterable[Any]) -> Iterator[Any]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 _WINDOW = 0.65  # the losses are averaged over this many decades of the rate
 _RIM = 0.25  # the valley ends at this share of its depth
-# A short sweep bears higher rates than a whole run, most of all if there is much to forget.
-_BELOW_UNTRAINED, _BELOW_TRAINED = 2, 7.5
+# A short sweep bears higher rates than a whole run, most of all if nothing is new to learn.
+_BELOW_NEW, _BELOW_TRAINED = 2, 7.5
 
 
 class Reading(NamedTuple):
@@ -18,10 +18,10 @@ class Reading(NamedTuple):
     is_open: bool = False  # higher rates may still do well
 
 
-def read(peaks: Sequence[float], losses: Sequence[float], untrained: float) -> Reading:
+def read(peaks: Sequence[float], losses: Sequence[float], newness: float) -> Reading:
     """The floor is often wide and flat, so its middle tells much more than its lowest point.
 
-    There may be more `peaks` than `losses`. `untrained` is a share of the matrices.
+    There may be more `peaks` than `losses`. `newness` is 1 for a new output layer, else 0.
     """
     if len(losses) < 5:
         return Reading(None, "the sweep ended within 5 steps. Lower `low`, or give more steps")
@@ -42,5 +42,5 @@ def read(peaks: Sequence[float], losses: Sequence[float], untrained: float) -> R
     last = max(at for at, loss in enumerate(smooth) if loss <= rim)
     first = max((at + 1 for at in range(last) if smooth[at] > rim), default=0)
     middle = math.sqrt(peaks[first] * peaks[last])
-    below = _BELOW_UNTRAINED**untrained * _BELOW_TRAINED ** (1 - untrained)
+    below = _BELOW_NEW**newness * _BELOW_TRAINED ** (1 - newness)
     return Reading(max(middle / below, peaks[0]), is_open=last == len(smooth) - 1)
