@@ -21,7 +21,7 @@ class Reading(NamedTuple):
 def read(peaks: Sequence[float], losses: Sequence[float], newness: float) -> Reading:
     """The floor is often wide and flat, so its middle tells much more than its lowest point.
 
-    There may be more `peaks` than `losses`. `newness` is 1 for a new output layer, else 0.
+    There may be more `peaks` than `losses`. `newness` is 1 for a new last layer, else 0.
     """
     if len(losses) < 5:
         return Reading(None, "the sweep ended within 5 steps. Lower `low`, or give more steps")
