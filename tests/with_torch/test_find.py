@@ -76,10 +76,10 @@ def test_it_stops_on_divergence_and_suggests_a_peak_that_trains(tmp_path):
         lrplan.torch.find(model, optimizer, loss, [], progress=False)
 
 
-def swept(curve, trained=False, **keys):
+def swept(curve, trained=False, model=None, **keys):
     """With a loss that depends only on the peak that is being tried."""
     torch.manual_seed(0)
-    model, count = nn.Linear(32, 32), itertools.count()
+    model, count = model or nn.Linear(32, 32), itertools.count()
     if trained:  # which leaves some rows longer than others
         model.weight.data[::2] *= 2
 
@@ -101,6 +101,15 @@ def test_a_trained_output_layer_gets_a_lower_suggestion_from_the_same_losses():
     fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in (False, True))
     assert fresh.losses == trained.losses
     assert trained.suggestion < fresh.suggestion / 3
+
+
+def test_a_new_head_of_two_rows_is_not_taken_for_a_trained_one():
+    def suggestion(seed):
+        head = nn.Linear(32, 2)
+        head.weight.data = torch.randn(2, 32, generator=torch.Generator().manual_seed(seed))
+        return swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, model=head, progress=False).suggestion
+
+    assert len(set(map(suggestion, range(30)))) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -156,7 +156,10 @@ def _newness(model: torch.nn.Module, binding: TorchBinding) -> float:
 
 
 def _is_new(matrix: torch.Tensor) -> bool:
-    return not matrix.any() or looks_random(matrix, lambda values: values.mean().item())
+    if not matrix.any():
+        return True
+    most = 3 + 8 / math.sqrt(len(matrix))  # a head's few rows differ more by chance
+    return looks_random(matrix, lambda values: values.mean().item(), most)
 
 
 def _cycled(batches: Iterable[Any]) -> Iterator[Any]:

@@ -130,7 +130,9 @@ def _blanked(bench: Bench, outputs: list[str], batch: Any) -> tuple[float, bool]
     return loss, math.isfinite(loss) and sum(pulls.values()) < 1e-3 * own
 
 
-def looks_random(tensor: Tensor, average: Callable[[Tensor], float] = mean) -> bool:
+def looks_random(
+    tensor: Tensor, average: Callable[[Tensor], float] = mean, most: float = 3
+) -> bool:
     """Whether its rows are as alike in length as those of a matrix of independent draws."""
     if tensor.dim() < 2 or not tensor.numel():
         return False
@@ -138,7 +140,7 @@ def looks_random(tensor: Tensor, average: Callable[[Tensor], float] = mean) -> b
     rows = rows[rows > 0]  # but for padding
     if not (typical := average(rows)):
         return False
-    return average(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < 3
+    return average(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < most
 
 
 def _is_scale_free(tensor: Tensor) -> bool:
