@@ -98,3 +98,15 @@ def test_large_targets_get_a_faster_head_and_a_note():
     assert faster > 5 * usual
     assert "standardise" in noted
     assert "standardise" not in plain
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", {"sgd": {"momentum": 0.9}}])
+def test_the_bias_of_a_linear_model_bounds_its_rate_however_faint_the_features(optimizer):
+    def first_lr(size):
+        def loss(model, at):
+            return nn.functional.cross_entropy(model(size * POINTS[at]), LABELS[at])
+
+        torch.manual_seed(0)
+        return tuned(nn.Linear(8, 4), PLAN | {"optimizer": optimizer}, loss).trials[0].lr
+
+    assert first_lr(1e-3) < 2 * first_lr(1e-2)

@@ -61,7 +61,10 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     adapted = (1 - untrained) * ({"head", "matrices"} <= {each.sort for each in facts.values()})
     lr *= _SCALE_FREE**scale_free * _UNDER_NEW_HEAD**adapted
 
-    if _is_plain_sgd(era, body[0]):
+    is_linear = facts[body[0]].sort == "head"
+    if _is_plain_sgd(era, body[0]) and is_linear:  # Polyak's step, of its bias too
+        lr = 1 / (beside_loss or 1 / lr)
+    elif _is_plain_sgd(era, body[0]):
         # As new weights grow, so do their gradients. Before a norm they shrink instead.
         lr *= (2 if _has_norms(era) else 0.25) ** untrained
         lr *= (3**scale_free * 0.2 ** (1 - scale_free)) ** adapted
@@ -71,8 +74,7 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
         for name, each in facts.items()
         if each.sort == "head" and each.pull and era.model.by_name[name].kind == "matrix"
     }
-    is_linear = facts[body[0]].sort == "head"
-    if heads and (asked := _for_head(era, survey, heads, shortness, adapted, is_linear)):
+    if heads and (asked := _for_head(era, survey, heads, shortness, adapted)):
         if next(iter(heads)) in ratios and parts[0].sort != "head":
             parts = [
                 p._replace(ratio=p.ratio * asked / lr) if p.sort == "head" else p for p in parts
@@ -83,19 +85,14 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
 
 
 def _for_head(
-    era: Era,
-    survey: Survey,
-    steps: Mapping[str, float],
-    shortness: float,
-    adapted: float,
-    is_linear: bool,
+    era: Era, survey: Survey, steps: Mapping[str, float], shortness: float, adapted: float
 ) -> float | None:
     """The `lr` that suits these matrices of a new head, if they want one of their own."""
     # Polyak's step, which would remove the loss if that fell straight.
     polyak = abs(survey.start) / sum(step * survey.facts[n].pull for n, step in steps.items())
     first = next(iter(steps))
     if not is_normalised(era.group_of(first)):  # it suits SGD while the inputs keep their size
-        return polyak if _is_plain_sgd(era, first) and (is_linear or adapted > 0.5) else None
+        return polyak if _is_plain_sgd(era, first) and adapted > 0.5 else None
     asked = _HEAD * shortness * _ON_TRAINED**adapted
     asked /= _typical([fan_in(era, name) ** 0.25 * step for name, step in steps.items()])
     # These bounds count where its outputs are far larger or smaller than the targets.
