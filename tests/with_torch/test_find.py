@@ -76,12 +76,10 @@ def test_it_stops_on_divergence_and_suggests_a_peak_that_trains(tmp_path):
         lrplan.torch.find(model, optimizer, loss, [], progress=False)
 
 
-def swept(curve, trained=False, model=None, **keys):
+def swept(curve, model=None, **keys):
     """With a loss that depends only on the peak that is being tried."""
     torch.manual_seed(0)
     model, count = model or nn.Linear(32, 32), itertools.count()
-    if trained:  # which leaves some rows longer than others
-        model.weight.data[::2] *= 2
 
     def given(_):
         return 0 * model.weight.sum() + curve(1e-7 * 10 ** (next(count) * 7 / 99))
@@ -98,7 +96,10 @@ def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
 
 
 def test_a_trained_output_layer_gets_a_lower_suggestion_from_the_same_losses():
-    fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in (False, True))
+    torch.manual_seed(0)
+    layers = nn.Linear(32, 32), nn.Linear(32, 32)
+    layers[1].weight.data[::2] *= 2  # training leaves some rows longer than others
+    fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in layers)
     assert fresh.losses == trained.losses
     assert trained.suggestion < fresh.suggestion / 3
 
