@@ -98,7 +98,7 @@ def test_noise_on_a_wide_floor_does_not_move_the_suggestion(seed):
 def test_a_trained_output_layer_gets_a_lower_suggestion_from_the_same_losses():
     torch.manual_seed(0)
     layers = nn.Linear(32, 32), nn.Linear(32, 32)
-    layers[1].weight.data[::2] *= 2  # training leaves some rows longer than others
+    layers[1].weight.data += 0.1 * torch.randn(32, 1) * torch.randn(32)  # as an update does
     fresh, trained = (swept(lambda p: 1 if 1e-3 < p < 0.1 else 2, each) for each in layers)
     assert fresh.losses == trained.losses
     assert trained.suggestion < fresh.suggestion / 3

@@ -19,9 +19,8 @@ from lrplan.torch._binding import TorchBinding
 from lrplan.torch._combined import members_of
 from lrplan.torch._optimizer import binding_of
 from lrplan.torch._params.parts import copy_of
-from lrplan.torch._ranks import local
 from lrplan.torch._snapshot import Snapshot
-from lrplan.torch._tune.survey import looks_random
+from lrplan.torch._untrained import looks_random
 from lrplan.torch._valley import read
 
 _SMOOTHING = 0.8
@@ -152,14 +151,7 @@ def _ratios(binding: TorchBinding) -> list[float]:
 def _newness(model: torch.nn.Module, binding: TorchBinding) -> float:
     """1 if the last matrix that trains is still as it was made, else 0. Ranks may differ."""
     matrices = [each for each in model.parameters() if each.requires_grad and each.dim() > 1]
-    return binding.mean_over_ranks(float(not matrices or _is_new(local(matrices[-1].detach()))))
-
-
-def _is_new(matrix: torch.Tensor) -> bool:
-    if not matrix.any():
-        return True
-    most = 3 + 8 / math.sqrt(len(matrix))  # a head's few rows differ more by chance
-    return looks_random(matrix, lambda values: values.mean().item(), most)
+    return binding.mean_over_ranks(float(not matrices or looks_random(matrices[-1])))
 
 
 def _cycled(batches: Iterable[Any]) -> Iterator[Any]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from statistics import geometric_mean
 from typing import NamedTuple
 
+import numpy as np
+
 from lrplan._run import Era
 from lrplan.torch._tune.patterns import template
 from lrplan.torch._tune.strides import fan_in, is_normalised, stride
@@ -52,7 +54,8 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     # The rate may be high beside the weights, or high beside the loss, but not both.
     body = _those(facts, lambda each: each.sort in BODY and each.weight > 0)
     shortness = _shortness(era, body[0])
-    untrained = statistics.fmean(facts[name].is_untrained for name in body)
+    counts = [math.prod(era.model.by_name[name].shape) for name in body]
+    untrained = float(np.average([facts[name].is_untrained for name in body], weights=counts))
     boldness = _UNTRAINED**untrained * _PRETRAINED ** (1 - untrained) * shortness
     beside_weights = _typical([steps[name] / sizes[name] for name in body])
     beside_loss = sum(steps[name] * facts[name].pull for name in facts) / (abs(survey.start) or 1)
@@ -67,7 +70,7 @@ def guess(era: Era, survey: Survey, fixed: Collection[str]) -> tuple[float, list
     elif _is_plain_sgd(era, body[0]):
         # As new weights grow, so do their gradients. Before a norm they shrink instead.
         lr *= (2 if _has_norms(era) else 0.25) ** untrained
-        lr *= (3**scale_free * 0.2 ** (1 - scale_free)) ** adapted
+        lr *= (2**scale_free * 0.2 ** (1 - scale_free)) ** adapted
 
     heads = {
         name: steps[name]

@@ -5,19 +5,19 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lrplan._errors import PlanError
 from lrplan._parameters.roles import roles
 from lrplan._plan.plan import Plan
 from lrplan._run import Era
-from lrplan.torch._ranks import local
-from lrplan.torch._tune.strides import fan_in, magnitudes, mean, products, rms, total
+from lrplan.torch._ranks import local, mean_over_ranks
+from lrplan.torch._tune.strides import fan_in, mean, products, rms, total
 from lrplan.torch._tune.trials import Bench
+from lrplan.torch._untrained import looks_random
 
 BODY = ("first", "matrices", "zeros")  # among the sorts
 
@@ -76,7 +76,8 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
         if name in outputs if kind == "matrix" else kind == "bias":
             sort = "head" if (name.rpartition(".")[0] or name) in heads else sort
         sort = "zeros" if sort == "matrices" and not size else sort or "vectors"
-        gradient, is_random = math.sqrt(squares[name]), looks_random(tensor)
+        gradient = math.sqrt(squares[name])
+        is_random = bool(size) and mean_over_ranks(looks_random(tensor), tensor.device) == 1
         facts[name] = Facts(sort, size, gradient, pulls[name], is_random, name in scale_free)
     matrices = [name for name in facts if facts[name].sort == "matrices"]
     # A new head may have several layers, which have farther to go than the trained ones before.
@@ -128,19 +129,6 @@ def _blanked(bench: Bench, outputs: list[str], batch: Any) -> tuple[float, bool]
     pulls = {n: rms(t.grad) for n, t in bench.tensors.items() if t.grad is not None and t.dim() > 1}
     own = sum(pulls.pop(name, 0.0) for name in outputs)
     return loss, math.isfinite(loss) and sum(pulls.values()) < 1e-3 * own
-
-
-def looks_random(
-    tensor: Tensor, average: Callable[[Tensor], float] = mean, most: float = 3
-) -> bool:
-    """Whether its rows are as alike in length as those of a matrix of independent draws."""
-    if tensor.dim() < 2 or not tensor.numel():
-        return False
-    rows = magnitudes(tensor).square().reshape(-1, tensor.numel() // len(tensor)).mean(1)
-    rows = rows[rows > 0]  # but for padding
-    if not (typical := average(rows)):
-        return False
-    return average(torch.square(rows / typical - 1)) * tensor.numel() / len(tensor) < most
 
 
 def _is_scale_free(tensor: Tensor) -> bool:
