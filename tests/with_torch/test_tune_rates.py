@@ -84,6 +84,22 @@ def test_where_few_examples_are_learned_by_heart_the_matrices_slow_down_with_the
     assert held_out(trained(model, found.plan, batches=batches)) < found.trials[0].loss / 1.5
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_with_few_examples_features_that_suit_the_task_are_kept_and_the_head_learns(seed):
+    layers = [x for layer in untrained()[:-1:2] for x in (layer, nn.BatchNorm1d(48), nn.ReLU())]
+    body = trained(nn.Sequential(*layers, nn.Linear(48, 4)), PLAN | {"lr": 0.01})[:-1]
+    torch.manual_seed(seed)
+    model, batches = nn.Sequential(body, nn.Linear(48, 4)), [seed] * TOTAL
+    found = tuned(model, batches=batches)
+    before, after = rates(model, found.trials[0].plan), rates(model, found.plan)
+    kept, head = (after(name) / before(name) for name in ("0.3.weight", "1.weight"))
+    assert kept < min(1 / 5, head)
+    faster = {"rules": [{"match": "^1", "lr_mult": 10}]}
+    grid = [PLAN | head | {"lr": 1e-4 * 3**k} for k in range(6) for head in ({}, faster)]
+    best = min(held_out(trained(model, plan, batches=batches)) for plan in grid)
+    assert held_out(trained(model, found.plan, batches=batches)) < 1.05 * best
+
+
 def test_large_targets_get_a_faster_head_and_a_note():
     def head_rate_and_report(size):
         def loss(model, at):

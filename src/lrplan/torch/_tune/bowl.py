@@ -31,9 +31,16 @@ class Point(NamedTuple):
 
 class Bowls:
     def __init__(
-        self, shares: Sequence[float], points: Sequence[Point], glimpses: Sequence[Point]
+        self,
+        shares: Sequence[float],
+        points: Sequence[Point],
+        glimpses: Sequence[Point] = (),
+        prior: tuple[Any, Any] | None = None,
     ) -> None:
-        """`shares` has how much each sort usually matters. `glimpses` are losses of no trial."""
+        """`shares` has how much each sort usually matters. `glimpses` are losses of no trial.
+
+        `prior`, the bottom's mean and covariance, replaces what the points' hints say.
+        """
         self._points, self._usual = points, np.array(shares) / sum(shares)
         self._best = min(points, key=lambda point: (point.loss, point.place.sum()))
         draw = np.random.default_rng(0).standard_normal
@@ -41,7 +48,7 @@ class Bowls:
         self._shares /= self._shares.sum(1, keepdims=True)
         self._depths = _DEPTH * np.exp(1.1 * draw(_BOWLS))
         self._narrowness = _NARROWNESS * np.exp(0.6 * draw(_BOWLS))
-        middle, covariance = self._before_losses()
+        middle, covariance = prior or self._before_losses()
         offsets = draw(self._shares.shape) * np.exp(0.25 * draw((_BOWLS, 1)))
         self._bottoms = middle + offsets @ np.linalg.cholesky(covariance).T
         fits = self._fits([*points, *glimpses])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lrplan.torch._tune import few_shot
 from lrplan.torch._tune.bowl import STEP, Bowls, Point
 from lrplan.torch._tune.guess import Part
 from lrplan.torch._tune.survey import Survey
@@ -26,11 +27,13 @@ class Search:
     """Each trial moves the sorts of all these parts at once. What is in none follows `lr`."""
 
     def __init__(self, survey: Survey, lr: float, parts: Sequence[Part]) -> None:
-        self._unlearned, self._lr = survey.idle - 0.02 * abs(survey.idle), lr
+        self._survey, self._lr = survey, lr
+        self._unlearned = survey.idle - 0.02 * abs(survey.idle)
         free = [each.is_scale_free for each in survey.facts.values() if each.sort == "matrices"]
         self._scaling = ["neck"] + ["matrices", "zeros"] * (2 * sum(free) < len(free))
         self._sorts = list(dict.fromkeys(part.sort for part in parts)) or ["matrices"]
         self._index_of = {n: self._sorts.index(part.sort) for part in parts for n in part.names}
+        self._outcomes: list[Outcome] = []
         self._points: list[Point] = []
         self._glimpses: list[Point] = []
         self._next = np.zeros(len(self._sorts))
@@ -42,6 +45,7 @@ class Search:
 
     def record(self, outcome: Outcome) -> None:
         """Of the last proposal."""
+        self._outcomes.append(outcome)
         self._points.append(Point(self._next, outcome.loss, self._hint(outcome)))
         if outcome.head_useful < 1:  # that shows what a slower head alone gains, at no cost
             slower = 2 * math.log(outcome.head_useful) * np.equal(self._sorts, "head")
@@ -52,6 +56,9 @@ class Search:
 
     def _bowls(self) -> Bowls:
         shares = [_SHARES.get(sort, 0.5) for sort in self._sorts]
+        if few_shot.is_few_shot(self._survey, self._sorts, self._outcomes[0]):
+            prior = few_shot.prior(self._sorts, self._points, self._outcomes)
+            return Bowls(shares, self._points, prior=prior)
         return Bowls(shares, self._points, self._glimpses)
 
     def _rates(self, place: Any) -> Rates:
