@@ -91,3 +91,9 @@ def patches(size=8):
     photos = F.avg_pool2d(photos.permute(0, 3, 1, 2) / 128 - 1, 2)
     clean = F.unfold(photos, size, stride=size).transpose(1, 2).reshape(-1, 3, size, size)
     return split(clean + 0.3 * torch.randn(clean.shape, generator=seeded(1)), clean, 500)
+
+
+@functools.cache
+def colours():
+    """Those squares with noise, and the true colour of a pixel in their middle, from 0 to 255."""
+    return [(noisy, 128 * (clean[..., 4, 4] + 1)) for noisy, clean in patches()]

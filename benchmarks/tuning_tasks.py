@@ -15,6 +15,7 @@ import lrplan.torch
 RESNET, MINILM = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 DINO, DISTILBERT = "facebook/dinov2-small", "distilbert/distilbert-base-uncased"
 RESNET50, RERANKER = "resnet50.a1_in1k", "cross-encoder/ms-marco-MiniLM-L6-v2"
+ROBERTA = "FacebookAI/roberta-base"
 PLAN = {
     "weight_decay": 0.01,
     "schedule": [{"warmup": "10%"}, "cosine"],
@@ -168,6 +169,19 @@ def mixer():
     return MlpMixer(10, img_size=12, in_chans=1, patch_size=4, num_blocks=2, embed_dim=48)
 
 
+def mobilenet():
+    from timm.models._efficientnet_blocks import InvertedResidual
+
+    stem = nn.Conv2d(1, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()
+    blocks = InvertedResidual(16, 16, exp_ratio=2), InvertedResidual(16, 48, stride=2, exp_ratio=4)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
+
+
+def colour_guesser():
+    layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(512, 3))
+
+
 class WithHead(nn.Module):
     def __init__(self, body, features, width, classes):
         super().__init__()
@@ -186,7 +200,7 @@ def with_fewer_tokens(body, name):
 
 @functools.cache
 def pretrained(name):
-    """The first layers of a public model, or a small GPT that has read Python's manual."""
+    """The first layers of a public model, or a small CNN or GPT that is trained here."""
     import timm
     from transformers import AutoModel, logging
 
@@ -200,12 +214,15 @@ def pretrained(name):
             return nn.Sequential(*stem, *blocks)
         if name == DINO:
             return AutoModel.from_pretrained(name, num_hidden_layers=1, use_mask_token=False)
-        if name in (MINILM, RERANKER):
-            depth = 1 if name == MINILM else 2
+        if name in (MINILM, RERANKER, ROBERTA):
+            depth = 2 if name == RERANKER else 1
             body = AutoModel.from_pretrained(name, num_hidden_layers=depth, add_pooling_layer=False)
             return with_fewer_tokens(body, name)
         if name == DISTILBERT:
             return with_fewer_tokens(AutoModel.from_pretrained(name, n_layers=1), name)
+        if name == "cnn":
+            task = Task(name, cnn, lambda: five_digits(0), 400, 32)
+            return task.train(task.plan | {"lr": 5e-3}, seed=0)[:-1]
         task = Task(name, lambda: Gpt(True), lambda: data.letters("manual"), 1500, 16)
         return task.train(task.plan | {"lr": 5e-3}, seed=0)
 
@@ -224,6 +241,14 @@ def resnet50():
 
 def reranker():
     return WithHead(pretrained(RERANKER), lambda body, x: body(x)[0][:, 0], 384, 8)
+
+
+def roberta():
+    return WithHead(pretrained(ROBERTA), lambda body, x: body(x)[0].mean(1), 768, 8)
+
+
+def knows_five_digits():
+    return WithHead(pretrained("cnn"), lambda body, x: body(x), 64, 5)
 
 
 def dino():
@@ -259,6 +284,10 @@ def snippets():
 
 def small_digits():
     return data.digits(12, noise=0.15, held_out=4)
+
+
+def five_digits(half):
+    return [(x[y // 5 == half], y[y // 5 == half] % 5) for x, y in small_digits()]
 
 
 def colour_digits():
@@ -314,7 +343,7 @@ TASKS = [
         12,
         **FINE,
     ),
-    Task("MLP-Mixer", mixer, small_digits, 200, 32, set_aside=True),
+    Task("MLP-Mixer", mixer, small_digits, 200, 32),
     Task(
         "ResNet-50, 150 images",
         resnet50,
@@ -324,7 +353,6 @@ TASKS = [
         {"schedule": [{"warmup": "5%"}, "linear"], "weight_decay": 0.05},
         samples=150,
         **FINE,
-        set_aside=True,
     ),
     Task(
         "reranker, new head on [CLS]",
@@ -334,6 +362,35 @@ TASKS = [
         12,
         samples=360,
         **FINE,
+    ),
+    Task(
+        "CNN, 80 images of new digits",
+        knows_five_digits,
+        lambda: five_digits(1),
+        100,
+        16,
+        samples=80,
+        head="head",
+    ),
+    Task("MobileNet", mobilenet, small_digits, 150, 32, grid=(3e-4, 3e-1), set_aside=True),
+    Task(
+        "RoBERTa, 160 snippets",
+        roberta,
+        lambda: data.snippets(ROBERTA)[0],
+        40,
+        12,
+        samples=160,
+        **FINE,
+        set_aside=True,
+    ),
+    Task(
+        "colours from 0 to 255",
+        colour_guesser,
+        data.colours,
+        300,
+        32,
+        criterion=F.mse_loss,
+        grid=(3e-4, 3e-1),
         set_aside=True,
     ),
 ]
