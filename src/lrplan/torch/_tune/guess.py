@@ -99,7 +99,8 @@ def _for_head(
     asked = _HEAD * shortness * _ON_TRAINED**adapted
     asked /= _typical([fan_in(era, name) ** 0.25 * step for name, step in steps.items()])
     # These bounds count where its outputs are far larger or smaller than the targets.
-    return float(min(max(asked, math.sqrt(asked * polyak / 20)), 2.5 * polyak or asked))
+    least = asked ** (1 / 3) * (polyak / 20) ** (2 / 3)
+    return float(min(max(asked, least), 2.5 * polyak or asked))
 
 
 def _leaned(
@@ -155,8 +156,10 @@ def _sizes(era: Era, facts: Mapping[str, Facts]) -> dict[str, float]:
         table_size = math.sqrt(table_size * typical)
     # A batch moves only the rows that it uses, so the fewer those are, the farther they may go.
     rarity = table.gradient * max(counts.values()) / (2 * table.pull or math.inf)
+    # Norms let the matrices before them bear a higher `lr`, but bear no more themselves.
+    relief = _SCALE_FREE ** statistics.fmean(facts[name].is_scale_free for name in body)
     by_sort = {
-        "norms": math.sqrt(typical * max(gains, typical)),
+        "norms": math.sqrt(typical * max(gains, typical)) / relief,
         "embeddings": table_size * math.sqrt(min(max(rarity, 1), _RAREST)),
     }
     sizes, alike = {}, defaultdict(list)
