@@ -1,4 +1,4 @@
-"""Where the best rates lie when trained layers under a new head overfit.
+"""Where the best rates lie when trained layers, or their adapters, overfit under a new head.
 
 The training loss then always asks for more, so its gradients tell nothing. And no sign shows
 whether the trained layers had to move: features that suit the task want a tenth of the first
@@ -25,8 +25,8 @@ _TRUST = 0.65  # in the trials' signs, since the first guess at a head is seldom
 
 def is_few_shot(survey: Survey, sorts: Sequence[str], first: Outcome) -> bool:
     untrained = [each.is_untrained for each in survey.facts.values() if each.sort == "matrices"]
-    is_adapted = "head" in sorts[1:] and 2 * sum(untrained) < len(untrained)
-    return is_adapted and 0 <= first.training_loss < first.loss / 1.5
+    is_adapted = 2 * sum(untrained) < len(untrained) or survey.has_adapters
+    return is_adapted and "head" in sorts[1:] and 0 <= first.training_loss < first.loss / 1.5
 
 
 def prior(

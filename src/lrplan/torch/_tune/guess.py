@@ -96,7 +96,7 @@ def _for_head(
     first = next(iter(steps))
     if not is_normalised(era.group_of(first)):  # it suits SGD while the inputs keep their size
         return polyak if _is_plain_sgd(era, first) and adapted > 0.5 else None
-    asked = _HEAD * shortness * _ON_TRAINED**adapted
+    asked = _HEAD * shortness * _ON_TRAINED ** max(adapted, survey.has_adapters)
     asked /= _typical([fan_in(era, name) ** 0.25 * step for name, step in steps.items()])
     # These bounds count where its outputs are far larger or smaller than the targets.
     least = asked ** (1 / 3) * (polyak / 20) ** (2 / 3)

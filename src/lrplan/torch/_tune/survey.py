@@ -40,6 +40,7 @@ class Survey(NamedTuple):
     start: float  # the loss of the highest batch
     idle: float  # a loss that takes no learning: the mean at the start, or that of a blank head
     held_out: float | None  # at the start
+    has_adapters: bool  # new layers that start at no effect, beside frozen ones
 
 
 def survey(bench: Bench, plan: Plan, count: int) -> Survey:
@@ -91,7 +92,9 @@ def survey(bench: Bench, plan: Plan, count: int) -> Survey:
     if matrices[1:] and matrices[0] == first and not has_table:
         facts[matrices[0]] = facts[matrices[0]]._replace(sort="first")
     idle = statistics.fmean(losses) + (min(blank - losses[0], 0) if is_new else 0)
-    return Survey(facts, max(losses), idle, held_out)
+    has_frozen = any(p.kind == "matrix" and p.name not in tensors for p in era.model.params)
+    has_adapters = has_frozen and any(each.sort == "zeros" for each in facts.values())
+    return Survey(facts, max(losses), idle, held_out, has_adapters)
 
 
 def _check(losses: list[float], pull: float, held_out: float | None) -> None:
