@@ -15,7 +15,7 @@ import lrplan.torch
 RESNET, MINILM = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 DINO, DISTILBERT = "facebook/dinov2-small", "distilbert/distilbert-base-uncased"
 RESNET50, RERANKER = "resnet50.a1_in1k", "cross-encoder/ms-marco-MiniLM-L6-v2"
-ROBERTA = "FacebookAI/roberta-base"
+ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
 PLAN = {
     "weight_decay": 0.01,
     "schedule": [{"warmup": "10%"}, "cosine"],
@@ -127,6 +127,19 @@ class Masked(nn.Module):
         return self.head(self.encoder(self.tokens(x) + self.positions.weight))
 
 
+class NeoX(nn.Module):
+    def __init__(self):
+        from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+        super().__init__()
+        sizes = {"vocab_size": data.LETTERS, "hidden_size": 48, "intermediate_size": 144}
+        config = GPTNeoXConfig(**sizes, num_hidden_layers=2, num_attention_heads=3)
+        self.model = GPTNeoXForCausalLM(config)
+
+    def forward(self, x):
+        return self.model(x, use_cache=False).logits
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -177,6 +190,14 @@ def mobilenet():
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
 
 
+def densenet():
+    from timm.models.densenet import DenseBlock
+
+    stem, block = nn.Conv2d(1, 16, 3, 2, 1), DenseBlock(3, 16, bn_size=2, growth_rate=12)
+    pooling = nn.BatchNorm2d(52), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(stem, block, *pooling, nn.Linear(52, 10))
+
+
 def colour_guesser():
     layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(512, 3))
@@ -214,7 +235,7 @@ def pretrained(name):
             return nn.Sequential(*stem, *blocks)
         if name == DINO:
             return AutoModel.from_pretrained(name, num_hidden_layers=1, use_mask_token=False)
-        if name in (MINILM, RERANKER, ROBERTA):
+        if name in (MINILM, RERANKER, ROBERTA, BERT):
             depth = 2 if name == RERANKER else 1
             body = AutoModel.from_pretrained(name, num_hidden_layers=depth, add_pooling_layer=False)
             return with_fewer_tokens(body, name)
@@ -243,8 +264,8 @@ def reranker():
     return WithHead(pretrained(RERANKER), lambda body, x: body(x)[0][:, 0], 384, 8)
 
 
-def roberta():
-    return WithHead(pretrained(ROBERTA), lambda body, x: body(x)[0].mean(1), 768, 8)
+def encoder(name):
+    return WithHead(pretrained(name), lambda body, x: body(x)[0].mean(1), 768, 8)
 
 
 def knows_five_digits():
@@ -256,7 +277,7 @@ def dino():
 
 
 def distilbert():
-    model = WithHead(pretrained(DISTILBERT), lambda body, x: body(x)[0].mean(1), 768, 8)
+    model = encoder(DISTILBERT)
     model.head = nn.Sequential(nn.Linear(768, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 8))
     return model
 
@@ -372,16 +393,15 @@ TASKS = [
         samples=80,
         head="head",
     ),
-    Task("MobileNet", mobilenet, small_digits, 150, 32, grid=(3e-4, 3e-1), set_aside=True),
+    Task("MobileNet", mobilenet, small_digits, 150, 32, grid=(3e-4, 3e-1)),
     Task(
         "RoBERTa, 160 snippets",
-        roberta,
+        lambda: encoder(ROBERTA),
         lambda: data.snippets(ROBERTA)[0],
         40,
         12,
         samples=160,
         **FINE,
-        set_aside=True,
     ),
     Task(
         "colours from 0 to 255",
@@ -391,6 +411,17 @@ TASKS = [
         32,
         criterion=F.mse_loss,
         grid=(3e-4, 3e-1),
+    ),
+    Task("DenseNet", densenet, small_digits, 150, 32, grid=(3e-4, 3e-1), set_aside=True),
+    Task("GPT-NeoX", NeoX, text("manual"), 150, 12, {"weight_decay": 0.1}, set_aside=True),
+    Task(
+        "BERT, LoRA, 240 snippets",
+        lambda: with_lora(encoder(BERT), "query", "value", trained=["head"]),
+        lambda: data.snippets(BERT)[0],
+        60,
+        12,
+        samples=240,
+        head="head",
         set_aside=True,
     ),
 ]
