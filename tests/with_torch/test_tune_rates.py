@@ -84,10 +84,14 @@ def test_where_few_examples_are_learned_by_heart_the_matrices_slow_down_with_the
     assert held_out(trained(model, found.plan, batches=batches)) < found.trials[0].loss / 1.5
 
 
+def with_batch_norms():
+    layers = [x for layer in untrained()[:-1:2] for x in (layer, nn.BatchNorm1d(48), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Linear(48, 4))
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_with_few_examples_features_that_suit_the_task_are_kept_and_the_head_learns(seed):
-    layers = [x for layer in untrained()[:-1:2] for x in (layer, nn.BatchNorm1d(48), nn.ReLU())]
-    body = trained(nn.Sequential(*layers, nn.Linear(48, 4)), PLAN | {"lr": 0.01})[:-1]
+    body = trained(with_batch_norms(), PLAN | {"lr": 0.01})[:-1]
     torch.manual_seed(seed)
     model, batches = nn.Sequential(body, nn.Linear(48, 4)), [seed] * TOTAL
     found = tuned(model, batches=batches)

@@ -29,8 +29,11 @@ class Search:
     def __init__(self, survey: Survey, lr: float, parts: Sequence[Part]) -> None:
         self._survey, self._lr = survey, lr
         self._unlearned = survey.idle - 0.02 * abs(survey.idle)
-        free = [each.is_scale_free for each in survey.facts.values() if each.sort == "matrices"]
+        matrices = [each for each in survey.facts.values() if each.sort == "matrices"]
+        free = [each.is_scale_free for each in matrices]
         self._scaling = ["neck"] + ["matrices", "zeros"] * (2 * sum(free) < len(free))
+        new = [each.is_scale_free and each.is_untrained for each in matrices]
+        self._held = ["norms"] * (2 * sum(new) > len(new))
         self._sorts = list(dict.fromkeys(part.sort for part in parts)) or ["matrices"]
         self._index_of = {n: self._sorts.index(part.sort) for part in parts for n in part.names}
         self._outcomes: list[Outcome] = []
@@ -74,6 +77,8 @@ class Search:
             sums[self._index_of.get(name, 0)] += pull
         # The signs of a sort that hardly moves the loss are mostly noise, so it leans on the rest.
         hint = _asked_by(*(sums + 0.1 * sums.sum(0)).T)
+        # New BatchNorms are pulled out for the scale that the head gives too. Both is too much.
+        hint = np.minimum(hint, np.where(np.isin(self._sorts, self._held), 0, np.inf))
         knows_by_heart = 0 <= outcome.training_loss < outcome.loss / 3
         if outcome.useful < 1:
             hint[:] = 2 * math.log(outcome.useful)
