@@ -16,6 +16,7 @@ RESNET, MINILM = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 DINO, DISTILBERT = "facebook/dinov2-small", "distilbert/distilbert-base-uncased"
 RESNET50, RERANKER = "resnet50.a1_in1k", "cross-encoder/ms-marco-MiniLM-L6-v2"
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
+T5 = "google-t5/t5-small"
 PLAN = {
     "weight_decay": 0.01,
     "schedule": [{"warmup": "10%"}, "cosine"],
@@ -198,6 +199,14 @@ def densenet():
     return nn.Sequential(stem, block, *pooling, nn.Linear(52, 10))
 
 
+def regnet():
+    from timm.models.regnet import Bottleneck
+
+    stem = nn.Conv2d(1, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()
+    blocks = Bottleneck(16, 32, stride=2, group_size=8), Bottleneck(32, 32, group_size=8)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+
+
 def colour_guesser():
     layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(512, 3))
@@ -223,7 +232,7 @@ def with_fewer_tokens(body, name):
 def pretrained(name):
     """The first layers of a public model, or a small CNN or GPT that is trained here."""
     import timm
-    from transformers import AutoModel, logging
+    from transformers import AutoModel, T5EncoderModel, logging
 
     logging.set_verbosity_error()  # or the layers that are left out are listed amid the table
     logging.disable_progress_bar()
@@ -241,6 +250,8 @@ def pretrained(name):
             return with_fewer_tokens(body, name)
         if name == DISTILBERT:
             return with_fewer_tokens(AutoModel.from_pretrained(name, n_layers=1), name)
+        if name == T5:
+            return with_fewer_tokens(T5EncoderModel.from_pretrained(name, num_layers=1), name)
         if name == "cnn":
             task = Task(name, cnn, lambda: five_digits(0), 400, 32)
             return task.train(task.plan | {"lr": 5e-3}, seed=0)[:-1]
@@ -265,7 +276,8 @@ def reranker():
 
 
 def encoder(name):
-    return WithHead(pretrained(name), lambda body, x: body(x)[0].mean(1), 768, 8)
+    body = pretrained(name)
+    return WithHead(body, lambda body, x: body(x)[0].mean(1), body.config.hidden_size, 8)
 
 
 def knows_five_digits():
@@ -412,8 +424,8 @@ TASKS = [
         criterion=F.mse_loss,
         grid=(3e-4, 3e-1),
     ),
-    Task("DenseNet", densenet, small_digits, 150, 32, grid=(3e-4, 3e-1), set_aside=True),
-    Task("GPT-NeoX", NeoX, text("manual"), 150, 12, {"weight_decay": 0.1}, set_aside=True),
+    Task("DenseNet", densenet, small_digits, 150, 32, grid=(3e-4, 3e-1)),
+    Task("GPT-NeoX", NeoX, text("manual"), 150, 12, {"weight_decay": 0.1}),
     Task(
         "BERT, LoRA, 240 snippets",
         lambda: with_lora(encoder(BERT), "query", "value", trained=["head"]),
@@ -422,6 +434,25 @@ TASKS = [
         12,
         samples=240,
         head="head",
+    ),
+    Task("RegNet", regnet, small_digits, 150, 32, grid=(3e-4, 3e-1), set_aside=True),
+    Task(
+        "T5's encoder, new head",
+        lambda: encoder(T5),
+        lambda: data.snippets(T5)[0],
+        50,
+        12,
+        head="head",
+        set_aside=True,
+    ),
+    Task(
+        "GPT, trained further, SGD",
+        read_the_manual,
+        text("source"),
+        120,
+        12,
+        SGD,
+        grid=(1e-3, 1),
         set_aside=True,
     ),
 ]
