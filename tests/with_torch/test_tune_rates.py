@@ -8,6 +8,11 @@ import torch
 from torch import nn
 
 import lrplan.torch
+from lrplan.torch._tune.guess import Part
+from lrplan.torch._tune.pulls import Pull
+from lrplan.torch._tune.search import Search
+from lrplan.torch._tune.survey import Facts, Survey
+from lrplan.torch._tune.trials import Outcome
 
 TOTAL = 100
 PLAN = {"schedule": [{"warmup": "10%"}, "cosine"]}
@@ -102,6 +107,20 @@ def test_with_few_examples_features_that_suit_the_task_are_kept_and_the_head_lea
     grid = [PLAN | head | {"lr": 1e-4 * 3**k} for k in range(6) for head in ({}, faster)]
     best = min(held_out(trained(model, plan, batches=batches)) for plan in grid)
     assert held_out(trained(model, found.plan, batches=batches)) < 1.05 * best
+
+
+def test_of_new_batch_norms_and_a_head_that_are_pulled_outwards_only_the_head_speeds_up():
+    def factors(is_scale_free):
+        sorts = ("matrices", "norms", "head")
+        facts = {sort: Facts(sort, 1, 1, 1, True, is_scale_free) for sort in sorts}
+        search = Search(Survey(facts, 2, 2, 2, False), 1, [Part(s, [s], 1) for s in sorts])
+        search.proposal()
+        pulls = {"matrices": Pull(0, 1), "norms": Pull(2, 1), "head": Pull(2, 1)}
+        search.record(Outcome(0.7, 0.7, TOTAL, pulls))
+        return search.proposal().factors
+
+    held, free = factors(True), factors(False)
+    assert held["norms"] < 1.2 < min(free["norms"], held["head"])
 
 
 def test_large_targets_get_a_faster_head_and_a_note():
