@@ -264,7 +264,7 @@ def resnet():
 
 
 def minilm():
-    return WithHead(pretrained(MINILM), lambda body, x: body(x)[0].mean(1), 384, 8)
+    return encoder(MINILM)
 
 
 def resnet50():

@@ -104,7 +104,7 @@ def test_with_few_examples_features_that_suit_the_task_are_kept_and_the_head_lea
     kept, head = (after(name) / before(name) for name in ("0.3.weight", "1.weight"))
     assert kept < min(1 / 5, head)
     faster = {"rules": [{"match": "^1", "lr_mult": 10}]}
-    grid = [PLAN | head | {"lr": 1e-4 * 3**k} for k in range(6) for head in ({}, faster)]
+    grid = [PLAN | keys | {"lr": 1e-4 * 3**k} for k in range(6) for keys in ({}, faster)]
     best = min(held_out(trained(model, plan, batches=batches)) for plan in grid)
     assert held_out(trained(model, found.plan, batches=batches)) < 1.05 * best
 
